@@ -1,0 +1,154 @@
+"""Where a plan's values live in memory, and how its work is cut into tiles.
+
+A matrix's columns are padded to whole vectors and split into equal panels. Operands that a
+product reads as vectors are stored panel after panel, so nothing is packed at run time.
+What the padding holds is arbitrary: no kernel lets it reach a real column.
+"""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ann_accel.plan.graph import ROWS, Node, Shape
+from ann_accel.plan.schedule import Group, Plan
+
+LINE_BYTES = 64
+PANEL_BYTES = 256  # four of the widest vectors, which is the width of a register tile
+# Tile heights are multiples of a register tile's six rows, where that is possible.
+SMALL_ROW_TILE = 24  # keeps a narrow network's activations in the first-level cache
+LARGE_ROW_TILE = 96  # pays for streaming weights that the second-level cache cannot hold
+CACHED_WEIGHT_BYTES = 256 << 10
+SMALL_BLOCK, LARGE_BLOCK = 16, 48  # whole vectors, for the transposed copies
+SMALL_MATRIX_HEIGHT = 256  # up to here, small blocks share the work out more evenly
+
+
+def ceil_divide(a: Any, b: int) -> Any:
+    return (a + (b - 1)) // b
+
+
+class Columns(NamedTuple):
+    """How a width is split."""
+
+    width: int
+    lanes: int  # in a vector
+    vectors: int  # that hold a real column
+    per_panel: int  # vectors
+    panels: int
+
+    @property
+    def panel_width(self) -> int:
+        return self.per_panel * self.lanes
+
+
+class Buffer(NamedTuple):
+    """Element (i, j) is at i * row_stride + j // panel_width * panel_stride + j % panel_width."""
+
+    key: Hashable
+    columns: Columns
+    height: int  # allocated rows, or ROWS for a whole batch
+    by_panel: bool  # otherwise row after row
+    private: bool = False  # each worker has its own, which holds one tile
+
+    @property
+    def row_stride(self) -> int:
+        if self.by_panel:
+            return self.columns.panel_width
+        # An odd number of vectors spreads a column over all of the cache's sets.
+        return (self.columns.panels * self.columns.per_panel | 1) * self.columns.lanes
+
+    def panel_stride(self, max_rows: Any) -> Any:
+        if not self.by_panel:
+            return self.columns.panel_width
+        return (max_rows | 1 if self.height == ROWS else self.height) * self.row_stride
+
+    def size(self, max_rows: int) -> int:
+        if self.by_panel:
+            return self.columns.panels * self.panel_stride(max_rows)
+        return (max_rows if self.height == ROWS else self.height) * self.row_stride
+
+
+class Layout:
+    """The buffers and tiles of one plan. They depend on shapes alone, never on the workers."""
+
+    def __init__(self, plan: Plan, dtype: np.dtype[Any], vector_bytes: int) -> None:
+        self.plan, self.dtype = plan, dtype
+        self.lanes = vector_bytes // dtype.itemsize
+        self._panel_vectors = PANEL_BYTES // vector_bytes
+        products = [node for node in plan.nodes if node.op == "product"]
+        weights = {node.args[1] for node in products if node.by_row}
+        cached = sum(np.prod(w.shape) for w in weights) * dtype.itemsize <= CACHED_WEIGHT_BYTES
+        self.row_tile = SMALL_ROW_TILE if cached else LARGE_ROW_TILE
+        self._by_panel = {node.args[1] for node in products}
+        self._by_panel -= {node.args[0] for node in products if node.detail == "aTb"}
+
+        self.buffers = {node: self._whole(node, node.shape) for node in plan.state}
+        self.transposed = {
+            node.args[1]: self._whole(("transposed", node.args[1]), node.args[1].shape[::-1])
+            for node in products
+            if node.detail == "abT"
+        }
+        for node in plan.nodes:
+            if node.op == "store_state":
+                self.buffers[node] = self.buffers[plan.state[node.detail]]
+            elif node in plan.stored or node is plan.output:
+                self.buffers[node] = self._temporary(node)
+        for node in products:
+            self._overwrite_in_place(node)
+
+    def columns(self, width: int) -> Columns:
+        vectors = ceil_divide(width, self.lanes)
+        panels = ceil_divide(vectors, self._panel_vectors)
+        return Columns(width, self.lanes, vectors, ceil_divide(vectors, panels), panels)
+
+    def block_height(self, shape: Shape) -> int:
+        return min(shape[0], SMALL_BLOCK if shape[0] <= SMALL_MATRIX_HEIGHT else LARGE_BLOCK)
+
+    def blocks(self, shape: Shape) -> int:
+        return ceil_divide(shape[0], self.block_height(shape))
+
+    def tile_costs(self, group: Group, rows: int) -> Any:
+        """Estimate each tile's vector operations, for a group that does not tile by row."""
+        assert group.shape is not None
+        block, columns = self.block_height(group.shape), self.columns(group.shape[1])
+        heights = np.diff([*range(0, group.shape[0], block), group.shape[0]])
+        widths = np.diff([*range(0, columns.vectors, columns.per_panel), columns.vectors])
+        each = sum(len(kernel.nodes) if kernel.is_loop else rows for kernel in group.kernels)
+        # A register tile with few vectors waits on latency, and takes as long as a fuller one.
+        return each * np.maximum(np.outer(widths, heights), 8).ravel()
+
+    def step_work(self, rows: int) -> int:
+        """Estimate the vector operations in a step."""
+        work = 0
+        for node in self.plan.nodes:
+            height, vectors = node.extent[0], self.columns(node.extent[1]).vectors
+            depth = (node.args[0].shape[1] if node.by_row else rows) if node.op == "product" else 1
+            work += (rows if node.by_row else height) * vectors * depth
+        return work
+
+    def _whole(self, key: Hashable, shape: Shape) -> Buffer:
+        height = ceil_divide(shape[0], self.lanes) * self.lanes  # whole squares, for transposing
+        return Buffer(key, self.columns(shape[1]), height, by_panel=True)
+
+    def _temporary(self, node: Node) -> Buffer:
+        columns, shared = self.columns(node.shape[1]), node in self.plan.shared
+        if node.op == "tile_sums":
+            tiles = self.blocks(node.shape) * columns.panels
+            return Buffer(node, self.columns(self.lanes), tiles, by_panel=True)
+        if node.by_row:
+            height = ROWS if shared else self.row_tile
+            return Buffer(node, columns, height, node in self._by_panel, private=not shared)
+        if shared:
+            return self._whole(node, node.shape)
+        one_panel = columns._replace(panels=1)
+        return Buffer(node, one_panel, self.block_height(node.shape), by_panel=True, private=True)
+
+    def _overwrite_in_place(self, product: Node) -> None:
+        """Put a product where its only reader's result will go, to touch less memory."""
+        readers = [k for k in self.plan.kernels if any(product in n.args for n in k.nodes)]
+        if product.by_row and product not in self.plan.shared and len(readers) == 1:
+            results = [
+                n for n in readers[0].nodes if n in self.buffers and n.shape == product.shape
+            ]
+            if results and readers[0].is_loop:
+                self.buffers[product] = self.buffers[results[-1]]

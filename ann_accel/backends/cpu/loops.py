@@ -1,0 +1,174 @@
+"""Fused loops: elementwise operations and the reductions that ride along with them."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from ann_accel.backends.cpu import elementary
+from ann_accel.backends.cpu.emit import DOUBLE, INT32, Index, Pointer, Value
+from ann_accel.backends.cpu.frame import Frame, Tile
+from ann_accel.plan.graph import COMPARISONS, ROW_REDUCTIONS, STORES, Node
+from ann_accel.plan.schedule import Kernel
+
+# A body of up to this many operations is repeated across a panel, or the loop would cost more.
+UNROLLED_OPERATIONS = 6
+
+
+class Reduction(NamedTuple):
+    combine: Callable[[Value, Value], Value]
+    neutral: float
+
+
+_SUM = Reduction(operator.add, 0.0)
+_REDUCTIONS = {
+    "row_sum": _SUM,
+    "tile_sums": _SUM,
+    "row_max": Reduction(elementary.maximum, -math.inf),
+}
+
+
+class Position(NamedTuple):
+    row: Index  # within the tile
+    panel: Index
+    offset: Index  # within the panel
+
+
+def _across_lanes(vector: Value, reduction: Reduction, width: int) -> Value:
+    """Reduce the first `width` lanes into lane 0. The others must be neutral."""
+    lanes = vector.type.count
+    for level in range((min(width, lanes) - 1).bit_length()):
+        vector = reduction.combine(vector, vector.shuffle([i ^ (1 << level) for i in range(lanes)]))
+    return vector
+
+
+class Loop:
+    """Emits one kernel over one tile."""
+
+    def __init__(self, frame: Frame, kernel: Kernel, tile: Tile, n_scalars: int) -> None:
+        self._frame, self._emit, self._nodes, self._tile = frame, frame.emit, kernel.nodes, tile
+        self._lanes, self._n_scalars = frame.layout.lanes, n_scalars
+        self._extent = kernel.nodes[0].extent
+        self._columns = frame.layout.columns(self._extent[1])
+        self._views = {}
+        self._invariants: dict[Node, Value] = {}
+        buffers = frame.layout.buffers
+        for node in (*self._nodes, *self._inputs()):
+            if node.free and node.shape == (1, 1):
+                self._invariants[node] = self._spread(self._scalar(node))
+            elif node in buffers:
+                follows_tile = node.shape[0] != 1 and node.op != "tile_sums"
+                self._views[node] = frame.view(buffers[node], tile.first_row if follows_tile else 0)
+
+    def _inputs(self) -> Iterator[Node]:
+        pending = [arg for node in self._nodes for arg in node.args if arg not in self._nodes]
+        while pending:
+            yield (node := pending.pop())
+            pending += node.args if node.free and node.shape != (1, 1) else ()
+
+    def _scalar(self, node: Node) -> Value:
+        """Compute a function of the step's scalars in double precision, as Python would."""
+        if node.op == "scalar":
+            row = self._frame.array("scalars", DOUBLE) + self._frame.step * self._n_scalars
+            return (row + node.detail).load()
+        if not node.args:
+            return self._emit.value(node.detail or 0.0, DOUBLE)
+        return elementary.OPERATIONS[node.op](*map(self._scalar, node.args))
+
+    def _spread(self, scalar: Value) -> Value:
+        if isinstance(scalar.ir, ir.Constant):
+            return self._emit.value(scalar.ir.constant, self._frame.vector)
+        scalar = scalar.convert("fptrunc", self._frame.real) if scalar.is_float else scalar
+        return scalar.splat(self._lanes)
+
+    def emit(self) -> None:
+        tile_sums = self._accumulators({"tile_sums"})
+        with self._emit.loop(0, self._tile.height) as row:
+            row_totals = self._accumulators(ROW_REDUCTIONS)
+            for position in self._positions(row):
+                self._body(position, tile_sums | row_totals)
+            for node, total in row_totals.items():
+                reduced = _across_lanes(total.load(), _REDUCTIONS[node.op], self._extent[1])
+                self._views[node].at(row).store(reduced)
+        for node, total in tile_sums.items():
+            self._views[node].at(self._tile.number).store(total.load())
+
+    def _accumulators(self, ops: set[str] | frozenset[str]) -> dict[Node, Pointer]:
+        emit, vector = self._emit, self._frame.vector
+        return {
+            node: emit.variable(emit.value(_REDUCTIONS[node.op].neutral, vector))
+            for node in self._nodes
+            if node.op in ops
+        }
+
+    def _positions(self, row: Index) -> Iterator[Position]:
+        """Open the loops over a row's vectors, and yield wherever a body belongs."""
+        emit, columns, only = self._emit, self._columns, self._tile.panel
+        light = not any(node.op in elementary.SERIES for node in self._nodes)
+        with emit.loop(*((0, columns.panels) if only is None else (0, 1))) as panel:
+            panel = panel if only is None else only
+            if columns.per_panel == 1 or (light and len(self._nodes) <= UNROLLED_OPERATIONS):
+                for offset in range(0, columns.panel_width, self._lanes):
+                    yield Position(row, panel, offset)
+            else:
+                remaining = emit.value(columns.width - panel * columns.panel_width)
+                with emit.loop(0, remaining.at_most(columns.panel_width), self._lanes) as offset:
+                    yield Position(row, panel, offset)
+
+    def _body(self, at: Position, accumulators: dict[Node, Pointer]) -> None:
+        known = dict(self._invariants)
+        for node in self._nodes:
+            if node.op == "total":
+                known[node] = self._total(node.args[0])
+            elif node.op in _REDUCTIONS:
+                reduction, total = _REDUCTIONS[node.op], accumulators[node]
+                term = self._without_padding(self._value(node.args[0], at, known), at, reduction)
+                total.store(reduction.combine(total.load(), term))
+            else:
+                args = [self._value(arg, at, known) for arg in node.args]
+                known[node] = (
+                    args[0] if node.op in STORES else elementary.OPERATIONS[node.op](*args)
+                )
+        for node in self._nodes:  # Last of all, since a result may overwrite an input.
+            if node in self._views and node.op not in _REDUCTIONS:
+                result = known[node]
+                if not result.is_float:
+                    result = result.convert("uitofp", self._frame.real)
+                self._views[node].at(*at).store(result)
+
+    def _value(self, node: Node, at: Position, known: dict[Node, Value]) -> Value:
+        if node in known:
+            return known[node]
+        if node.op == "iota":
+            value = self._column_numbers(at).convert("sitofp", self._frame.real)
+        elif node.free:
+            args = [self._value(arg, at, known) for arg in node.args]
+            value = elementary.OPERATIONS[node.op](*args)
+        else:
+            view, row = self._views[node], 0 if node.shape[0] == 1 else at.row
+            if node.shape[1] < self._extent[1]:
+                value = view.at(row).load().splat(self._lanes)
+            else:
+                value = view.at(row, at.panel, at.offset).load(self._lanes)
+            value = value.not_equal(0.0) if node.op in COMPARISONS else value
+        return known.setdefault(node, value)
+
+    def _column_numbers(self, at: Position) -> Value:
+        first = at.panel * self._columns.panel_width + at.offset
+        lanes = self._emit.value(list(range(self._lanes)), ir.VectorType(INT32, self._lanes))
+        if isinstance(first, int):
+            return lanes + first
+        return lanes + first.convert("trunc", INT32).splat(self._lanes)
+
+    def _without_padding(self, term: Value, at: Position, reduction: Reduction) -> Value:
+        if self._columns.width == self._columns.panels * self._columns.panel_width:
+            return term
+        return term.where(self._column_numbers(at) < self._columns.width, reduction.neutral)
+
+    def _total(self, pieces: Node) -> Value:
+        total = self._emit.variable(self._emit.value(0.0, self._frame.vector))
+        with self._emit.loop(0, self._frame.layout.buffers[pieces].height) as tile:
+            total.store(total.load() + self._views[pieces].at(tile).load(self._lanes))
+        return _across_lanes(total.load(), _SUM, pieces.shape[1])

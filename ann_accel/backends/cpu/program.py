@@ -1,0 +1,144 @@
+"""Turns a plan into one native function, which takes a worker through many steps."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import ir
+
+from ann_accel.backends.cpu import team, transfers
+from ann_accel.backends.cpu.emit import INT, INT32, POINTER, Function, Index
+from ann_accel.backends.cpu.frame import Frame, Slots, Tile
+from ann_accel.backends.cpu.layout import Layout
+from ann_accel.backends.cpu.loops import Loop
+from ann_accel.backends.cpu.products import emit_product
+from ann_accel.backends.cpu.target import LOCK, MachineCode, Target
+from ann_accel.backends.interface import StepFunction
+from ann_accel.plan.schedule import Group, schedule
+from ann_accel.plan.trace import trace
+
+CACHED_PROGRAMS = 128
+_X86_FLUSH_BITS, _AARCH64_FLUSH_BIT = 0x8040, 1 << 24
+
+
+class Signature(NamedTuple):
+    """Everything that compiled code depends on. Row counts and scalars are not among it."""
+
+    target: Target
+    function: StepFunction
+    dtype: np.dtype[Any]
+    state_shapes: tuple[tuple[int, ...], ...]
+    sources: tuple[transfers.Source, ...]
+    n_scalars: int
+
+
+class Program(NamedTuple):
+    layout: Layout
+    slots: Slots
+    code: MachineCode
+    entry: int  # the address of void run(table)
+
+
+def compile_program(signature: Signature) -> Program:
+    with LOCK:
+        return _compile(signature)
+
+
+@lru_cache(CACHED_PROGRAMS)
+def _compile(signature: Signature) -> Program:
+    layout, slots, module = generate(signature)
+    code = MachineCode(signature.target, module)
+    return Program(layout, slots, code, code.address("run"))
+
+
+def generate(signature: Signature) -> tuple[Layout, Slots, ir.Module]:
+    target, function, dtype, state_shapes, sources, n_scalars = signature
+    plan = schedule(*trace(function, dtype, state_shapes, [s.width for s in sources], n_scalars))
+    layout, slots, module = Layout(plan, dtype, target.vector_bytes), Slots(), ir.Module()
+    for s, stage in enumerate(plan.stages):
+        for g, group in enumerate(stage):
+            with Function(module, f"group.{s}.{g}", [POINTER, INT]) as emit:
+                frame = Frame(emit, layout, slots, emit.arguments[1])
+                for tile in _block_tiles(frame, group) if group.shape else _row_tiles(frame):
+                    _emit_tile(frame, signature, group, tile)
+
+    with Function(module, "run", [POINTER]) as emit, _subnormals_flushed(emit, target):
+        frame = Frame(emit, layout, slots, 0)
+        first, last = frame.integer("first_step"), frame.integer("last_step")
+        with emit.loop(first, last) as step:
+            for s, stage in enumerate(plan.stages):
+                for g in range(len(stage)):
+                    emit.call(f"group.{s}.{g}", [emit.arguments[0], step])
+                if s < len(plan.stages) - 1 or not plan.steps_overlap:
+                    with emit.when(frame.integer("workers") > 1):
+                        team.emit_barrier(emit, frame.array("team", INT), frame.integer("worker"))
+        frame.slot("steps_done").store(frame.integer("steps_done") + (last - first))
+    return layout, slots, module
+
+
+def _row_tiles(frame: Frame) -> Iterator[Tile]:
+    """Yield inside a loop over the tiles of this worker's share of the batch."""
+    rows, worker, workers = (
+        frame.of_step("counts"),
+        frame.integer("worker"),
+        frame.integer("workers"),
+    )
+    pairs = (rows + 1) // 2  # A single leftover row is the slowest register tile.
+    first, last = ((pairs * w // workers * 2).at_most(rows) for w in (worker, worker + 1))
+    with frame.emit.loop(first, last, frame.layout.row_tile) as row:
+        yield Tile(row, (last - row).at_most(frame.layout.row_tile), None)
+
+
+def _block_tiles(frame: Frame, group: Group) -> Iterator[Tile]:
+    """Yield inside a loop over the tiles that the runner has dealt to this worker."""
+    layout, shape = frame.layout, group.shape
+    assert shape is not None
+    block, blocks = layout.block_height(shape), layout.blocks(shape)
+    first, last = (frame.integer((end, group)) for end in ("first_tile", "last_tile"))
+    with frame.emit.loop(first, last) as number:
+        panel: Index = 0 if layout.columns(shape[1]).panels == 1 else number // blocks
+        if blocks == 1:
+            yield Tile(0, block, panel, number)
+        else:
+            row = number % blocks * block
+            yield Tile(row, (shape[0] - row).at_most(block), panel, number)
+
+
+def _emit_tile(frame: Frame, signature: Signature, group: Group, tile: Tile) -> None:
+    state = frame.layout.plan.state
+    for kernel in group.kernels:
+        node = kernel.nodes[0]
+        if kernel.is_loop:
+            Loop(frame, kernel, tile, signature.n_scalars).emit()
+        elif node.op == "data":
+            transfers.emit_gather(frame, node, signature.sources[node.detail], tile)
+        else:
+            emit_product(frame, signature.target, node, tile)
+        for node in kernel.nodes:
+            if node.op == "store_output":
+                transfers.emit_output(frame, node, tile)
+            elif node.op == "store_state" and state[node.detail] in frame.layout.transposed:
+                transfers.emit_transposed_copy(frame, signature.target, state[node.detail], tile)
+
+
+@contextmanager
+def _subnormals_flushed(emit: Function, target: Target) -> Iterator[None]:
+    """Treat subnormal numbers as zero, then restore the caller's mode.
+
+    The moments of a dead unit decay into that range, where arithmetic can be many times slower.
+    """
+    if target.family == "x86_64":
+        mode = emit.variable(emit.value(0, INT32))
+        emit.call("llvm.x86.sse.stmxcsr", [mode])
+        emit.call("llvm.x86.sse.ldmxcsr", [emit.variable(mode.load() | _X86_FLUSH_BITS)])
+        yield
+        emit.call("llvm.x86.sse.ldmxcsr", [mode])
+    elif target.family == "aarch64":
+        saved = emit.call("llvm.aarch64.get.fpcr", [], INT)
+        emit.call("llvm.aarch64.set.fpcr", [saved | _AARCH64_FLUSH_BIT])
+        yield
+        emit.call("llvm.aarch64.set.fpcr", [saved])
+    else:
+        yield

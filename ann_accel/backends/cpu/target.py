@@ -1,0 +1,71 @@
+"""The processor that code is generated for, and the step from LLVM IR to machine code."""
+
+import os
+import threading
+from functools import cache
+from typing import Any, NamedTuple
+
+from llvmlite import binding as llvm
+from llvmlite import ir
+
+# LLVM is not thread-safe, and a child process must not inherit it in the middle of a job.
+LOCK = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release
+    )
+
+llvm.initialize_native_target()
+llvm.initialize_native_asmprinter()
+
+
+class Target(NamedTuple):
+    triple: str
+    cpu: str
+    features: str
+
+    @property
+    def family(self) -> str:
+        return self.triple.partition("-")[0].replace("arm64", "aarch64")
+
+    @property
+    def vector_bytes(self) -> int:
+        features = self.features.split(",")
+        return 64 if "+avx512f" in features else 32 if "+avx" in features else 16
+
+    @property
+    def vector_registers(self) -> int:
+        return 16 if self.family == "x86_64" and self.vector_bytes < 64 else 32
+
+    def machine(self) -> Any:
+        return llvm.Target.from_triple(self.triple).create_target_machine(
+            self.cpu, self.features, opt=1, jit=True
+        )
+
+
+@cache
+def host() -> Target:
+    features = llvm.get_host_cpu_features().flatten()
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+class MachineCode:
+    """A compiled module. Its functions stay valid for as long as this object lives."""
+
+    def __init__(self, target: Target, module: ir.Module) -> None:
+        with LOCK:
+            machine = target.machine()
+            parsed = llvm.parse_assembly(str(module), llvm.create_context())
+            parsed.triple, parsed.data_layout = target.triple, str(machine.target_data)
+            parsed.verify()
+            # The code is already vectorised and unrolled. Turning its variables into registers
+            # is the only pass that pays for its time.
+            passes = llvm.create_new_module_pass_manager()
+            passes.add_sroa_pass()
+            passes.run(parsed, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions(0)))
+            self._engine = llvm.create_mcjit_compiler(parsed, machine)
+            self._engine.finalize_object()
+
+    def address(self, name: str) -> int:
+        with LOCK:
+            return self._engine.get_function_address(name)

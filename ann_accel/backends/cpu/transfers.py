@@ -1,0 +1,166 @@
+"""Kernels that only move numbers: rows in from the data, rows out, and transposed copies."""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse
+from llvmlite import ir
+
+from ann_accel.backends.cpu.emit import BYTE, INT, POINTER, Function, Index, Pointer, Value, type_of
+from ann_accel.backends.cpu.frame import Frame, Tile, View
+from ann_accel.backends.cpu.layout import Columns
+from ann_accel.backends.cpu.target import MachineCode, Target
+from ann_accel.plan.graph import Node
+
+
+class Source(NamedTuple):
+    """What compiled code needs to know of a data array. Its size and strides may vary."""
+
+    dtype: np.dtype[Any]
+    width: int
+    adjacent: bool  # whether a row's numbers lie side by side
+    index_dtypes: tuple[np.dtype[Any], ...] = ()  # of a CSR matrix's indptr and indices
+
+    @classmethod
+    def of(cls, array: Any) -> "Source":
+        width = array.shape[1]
+        if scipy.sparse.issparse(array):
+            return cls(array.dtype, width, False, (array.indptr.dtype, array.indices.dtype))
+        return cls(array.dtype, width, width == 1 or array.strides[1] == array.itemsize)
+
+
+def source_slots(index: int, array: Any) -> dict[tuple[str, int], int]:
+    """Return the table entries through which `emit_gather` reads a data array."""
+    if scipy.sparse.issparse(array):
+        parts = ("data", "indptr", "indices")
+        return {(part, index): getattr(array, part).ctypes.data for part in parts}
+    entries = {"data": array.ctypes.data, "row": array.strides[0], "column": array.strides[1]}
+    return {(name, index): value for name, value in entries.items()}
+
+
+def _converted(value: Value, dtype: np.dtype[Any], real: ir.Type) -> Value:
+    if dtype.kind == "f":
+        return value.convert("fpext" if dtype.itemsize == 4 else "fptrunc", real)
+    return value.convert("sitofp" if dtype.kind == "i" else "uitofp", real)
+
+
+def _column(view: View, columns: Columns, row: Index, column: Index) -> Pointer:
+    if columns.panels == 1 or view.panel_stride == columns.panel_width:
+        return view.at(row, 0, column)
+    return view.at(row, column // columns.panel_width, column % columns.panel_width)
+
+
+def _pieces(emit: Function, columns: Columns) -> Iterator[tuple[Index, int]]:
+    """Yield (first column, count) inside a loop over a row's whole vectors, then for the rest."""
+    rest = columns.width % columns.lanes
+    if columns.width >= columns.lanes:
+        with emit.loop(0, columns.width - rest, columns.lanes) as column:
+            yield column, columns.lanes
+    if rest:
+        yield columns.width - rest, rest
+
+
+def _data_rows(frame: Frame, tile: Tile) -> Iterator[tuple[Index, Value]]:
+    """Yield (row of the tile, row of the data) inside a loop over the tile."""
+    emit, first = frame.emit, frame.of_step("starts") + tile.first_row
+    shuffled, order = frame.integer("order").not_equal(0), frame.array("order", INT)
+    with emit.loop(0, tile.height) as row:
+        index = emit.variable(first + row)
+        with emit.when(shuffled):
+            index.store((order + index.load()).load())
+        yield row, index.load()
+
+
+def emit_gather(frame: Frame, node: Node, source: Source, tile: Tile) -> None:
+    """Emit the copy of a tile's rows from a data array, in the job's dtype."""
+    if source.index_dtypes:
+        return _emit_sparse_gather(frame, node, source, tile)
+    emit, buffer, element = frame.emit, frame.layout.buffers[node], type_of(source.dtype)
+    view, columns = frame.view(buffer, tile.first_row), buffer.columns
+    data = frame.array(("data", node.detail), BYTE)
+    row_stride, column_stride = (frame.integer((name, node.detail)) for name in ("row", "column"))
+    for row, index in _data_rows(frame, tile):
+        start = data + index * row_stride
+        if source.adjacent:
+            for column, count in _pieces(emit, columns):
+                numbers = (start.to(element) + column).load(count)
+                numbers = numbers.shuffle([min(i, count) for i in range(columns.lanes)])
+                place = _column(view, columns, row, column)
+                place.store(_converted(numbers, source.dtype, frame.real))
+        else:
+            with emit.loop(0, columns.width) as column:
+                number = (start + column * column_stride).to(element).load()
+                place = _column(view, columns, row, column)
+                place.store(_converted(number, source.dtype, frame.real))
+    return None
+
+
+def _emit_sparse_gather(frame: Frame, node: Node, source: Source, tile: Tile) -> None:
+    emit, buffer = frame.emit, frame.layout.buffers[node]
+    view, columns = frame.view(buffer, tile.first_row), buffer.columns
+    data, indptr, indices = (
+        frame.array((part, node.detail), type_of(dtype))
+        for part, dtype in zip(
+            ("data", "indptr", "indices"), (source.dtype, *source.index_dtypes), strict=True
+        )
+    )
+    for row, index in _data_rows(frame, tile):
+        with emit.loop(0, columns.width, columns.lanes) as column:
+            _column(view, columns, row, column).store(emit.value(0.0, frame.vector))
+        first, last = ((indptr + index + end).load().convert("sext", INT) for end in (0, 1))
+        with emit.loop(first, last) as entry:
+            place = _column(view, columns, row, (indices + entry).load().convert("sext", INT))
+            place.store(place.load() + _converted((data + entry).load(), source.dtype, frame.real))
+
+
+def emit_output(frame: Frame, node: Node, tile: Tile) -> None:
+    """Emit the copy of a tile of the output into the caller's array, which has no padding."""
+    emit, buffer = frame.emit, frame.layout.buffers[node]
+    view, columns = frame.view(buffer), buffer.columns
+    first = frame.of_step("positions") + tile.first_row if node.by_row else frame.step
+    output = frame.array("output", frame.real)
+    with emit.loop(0, tile.height) as row:
+        for column, count in _pieces(emit, columns):
+            place = output + (first + row) * columns.width + column
+            place.store(_column(view, columns, row, column).load(count))
+
+
+def transpose_module(target: Target, dtype: np.dtype[Any]) -> ir.Module:
+    """Emit the transpose of one square of vectors, as repeated perfect shuffles."""
+    module, lanes = ir.Module(), target.vector_bytes // dtype.itemsize
+    half = lanes // 2
+    with Function(module, "transpose", [POINTER, POINTER, INT, INT]) as emit:
+        source, destination = (Pointer(address, type_of(dtype)) for address in emit.arguments[:2])
+        rows = [(source + i * emit.arguments[2]).load(lanes) for i in range(lanes)]
+        for _ in range(half.bit_length()):
+            rows = [
+                rows[i].shuffle(
+                    [start + j // 2 + j % 2 * lanes for j in range(lanes)], rows[i + half]
+                )
+                for i in range(half)
+                for start in (0, half)
+            ]
+        for i, row in enumerate(rows):
+            (destination + i * emit.arguments[3]).store(row)
+    return module
+
+
+@cache
+def _transpose(target: Target, dtype: np.dtype[Any]) -> MachineCode:
+    return MachineCode(target, transpose_module(target, dtype))
+
+
+def emit_transposed_copy(frame: Frame, target: Target, state: Node, tile: Tile) -> None:
+    """Emit the refresh of a state matrix's transposed copy, for a tile that has just changed."""
+    emit, layout, lanes = frame.emit, frame.layout, frame.layout.lanes
+    original, copy = layout.buffers[state], layout.transposed[state]
+    source, destination = frame.view(original, tile.first_row), frame.view(copy)
+    assert tile.panel is not None
+    first = tile.panel * original.columns.panel_width
+    width = emit.value(original.columns.width - first).at_most(original.columns.panel_width)
+    with emit.loop(0, tile.height, lanes) as row, emit.loop(0, width, lanes) as offset:
+        place = _column(destination, copy.columns, first + offset, tile.first_row + row)
+        arguments = [source.at(row, tile.panel, offset), place, source.row_stride, copy.row_stride]
+        emit.call(_transpose(target, layout.dtype).address("transpose"), arguments)

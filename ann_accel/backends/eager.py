@@ -1,0 +1,90 @@
+"""Eager execution, one array operation at a time: the reference for all compiled code."""
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController
+
+from ann_accel.backends.interface import Job, Steps
+
+
+class Library(NamedTuple):
+    """An array library, with the few things that the array API leaves open."""
+
+    xp: Any
+    upload: Callable[[Any], Any]  # of a host array or CSR matrix
+    download: Callable[[Any], NDArray[Any]]
+    take: Callable[[Any, Any], Any] = operator.getitem  # rows, by an index array or a slice
+
+
+NUMPY = Library(np, upload=lambda array: array, download=np.asarray)
+
+
+class EagerRunner:
+    """Keeps the data and the state on the library's device, and waits for it once a run."""
+
+    def __init__(self, library: Library, job: Job) -> None:
+        self._library, self._function = library, job.function
+        self._dtype = getattr(library.xp, job.state[0].dtype.name)
+        self._data = [library.upload(array) for array in job.data]
+        # One attribute, so that no interrupt can fall between the count and the state.
+        self._progress: tuple[int, Sequence[Any]] = (0, [])
+        self.write(job.state)
+
+    def run(self, steps: Steps) -> NDArray[Any]:
+        xp = self._library.xp
+        outputs = self._outputs(steps)
+        first = next(outputs)
+        if first.ndim == 0:
+            return self._library.download(xp.stack([first, *outputs]))
+        if len(steps.counts) == 1:
+            return self._library.download(first)
+        joined = xp.empty(
+            (int(steps.counts.sum()), first.shape[1]), dtype=self._dtype, device=first.device
+        )
+        end = first.shape[0]
+        joined[:end, :] = first
+        for output in outputs:
+            joined[end : end + output.shape[0], :] = output
+            end += output.shape[0]
+        return self._library.download(joined)
+
+    def _outputs(self, steps: Steps) -> Iterator[Any]:
+        order = None if steps.order is None else self._library.upload(steps.order)
+        for start, count, scalars in zip(*(column.tolist() for column in steps[1:]), strict=True):
+            rows = slice(start, start + count) if order is None else order[start : start + count]
+            batch = [self._cast(self._library.take(array, rows)) for array in self._data]
+            done, state = self._progress
+            state, output = self._function(self._library.xp, state, batch, scalars)
+            self._progress = (done + 1, state)
+            yield output
+
+    def _cast(self, array: Any) -> Any:
+        return array if array.dtype == self._dtype else self._library.xp.astype(array, self._dtype)
+
+    def steps_done(self) -> int:
+        return self._progress[0]
+
+    def read(self, part: slice) -> list[NDArray[Any]]:
+        return [np.array(self._library.download(a), order="C") for a in self._progress[1][part]]
+
+    def write(self, state: Sequence[NDArray[Any]]) -> None:
+        self._progress = (self._progress[0], [self._library.upload(array) for array in state])
+
+
+_thread_pools = cache(ThreadpoolController)
+
+
+@contextmanager
+def load(library: Library, n_threads: int | None, job: Job) -> Iterator[EagerRunner]:
+    with ExitStack() as stack:
+        # Overflow is no event here: formulas rely on it, and callers look for divergence.
+        stack.enter_context(np.errstate(all="ignore"))
+        if n_threads is not None:
+            stack.enter_context(_thread_pools().limit(limits=n_threads, user_api="blas"))
+        yield EagerRunner(library, job)

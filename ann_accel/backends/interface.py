@@ -1,0 +1,52 @@
+"""What every backend offers: to run one function over many batches of rows."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+# (xp, state, data, scalars) -> (new state, output). It must be pure and hashable.
+StepFunction = Callable[[Any, Sequence[Any], Sequence[Any], Sequence[float]], tuple[Any, Any]]
+
+
+class Job(NamedTuple):
+    """A function, and everything that it works on. Nothing here is ever modified."""
+
+    function: StepFunction
+    state: Sequence[NDArray[Any]]  # vectors and matrices, all of the dtype to compute in
+    data: Sequence[Any]  # 2-D arrays of any real dtype or CSR matrices, with equal row counts
+    n_scalars: int
+    max_rows: int  # in one step
+
+
+class Steps(NamedTuple):
+    """Step i takes the rows order[starts[i] : starts[i] + counts[i]], and scalars[i]."""
+
+    order: NDArray[np.int64] | None  # None: the data's own order
+    starts: NDArray[np.int64]
+    counts: NDArray[np.int64]
+    scalars: NDArray[np.float64]
+
+
+class Runner(Protocol):
+    """A job that is loaded on a device."""
+
+    def run(self, steps: Steps) -> NDArray[Any]:
+        """Return the outputs, joined: a number for each step, or a row for each row.
+
+        An interrupt leaves the state as it was after some whole step.
+        """
+
+    def steps_done(self) -> int:
+        """Count the steps that have gone into the state, over all calls."""
+
+    def read(self, part: slice) -> list[NDArray[Any]]:
+        """Return host copies of some of the state's arrays."""
+
+    def write(self, state: Sequence[NDArray[Any]]) -> None:
+        """Replace the state."""
+
+
+Loader = Callable[[Job], AbstractContextManager[Runner]]

@@ -1,0 +1,1 @@
+"""Turns what users pass in into checked arrays, without copying what is usable as it is."""

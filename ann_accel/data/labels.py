@@ -1,0 +1,72 @@
+"""Class labels, to class numbers. No one-hot matrix is ever made."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ann_accel.data.matrices import as_matrix
+
+CHUNK_ROWS = 1 << 16  # bounds the temporary arrays
+
+
+def _chunks(y: NDArray[Any]) -> list[slice]:
+    return [slice(start, start + CHUNK_ROWS) for start in range(0, len(y), CHUNK_ROWS)]
+
+
+def find_classes(y: NDArray[Any], name: str = "y") -> NDArray[Any]:
+    """Return the sorted labels in a vector, or the column numbers of a multilabel matrix."""
+    if not y.size:
+        raise ValueError(f"{name} is empty.")
+    if y.ndim == 2:
+        return np.arange(y.shape[1])
+    if y.dtype == object:
+        return _object_classes(set(y), name)
+    classes = np.unique(np.concatenate([np.unique(y[rows]) for rows in _chunks(y)]))
+    if y.dtype.kind in "fc":
+        as_matrix(classes[:, None], name)
+        if np.any(classes % 1):
+            raise ValueError(
+                f"Unknown label type: continuous. {name} holds {classes[classes % 1 != 0][0]}, "
+                "which is no class label. To predict numbers, use a regressor."
+            )
+    return classes
+
+
+def _object_classes(labels: set[Any], name: str) -> NDArray[Any]:
+    if all(isinstance(label, str) for label in labels):
+        return np.array(sorted(labels), dtype=object)
+    numbers = np.array(list(labels))
+    if numbers.dtype.kind not in "fiub" or numbers.ndim != 1:
+        odd = min(repr(label) for label in labels if not isinstance(label, str))
+        raise ValueError(
+            f"Unknown label type: {name} must hold only strings or only numbers, with none "
+            f"missing, but it holds {odd}."
+        )
+    return find_classes(numbers, name)
+
+
+def encode(y: NDArray[Any], found: NDArray[Any], classes: NDArray[Any]) -> NDArray[Any]:
+    """Return one column of positions in `classes`, or a checked multilabel matrix.
+
+    `found` is `find_classes(y)`.
+    """
+    if y.ndim == 2:
+        y = as_matrix(y, "y")
+        if not all(np.isin(y[rows], (0, 1)).all() for rows in _chunks(y)):
+            raise ValueError(
+                "Multioutput target data is not supported: a y with several columns marks the "
+                "labels of each row, and may hold only 0 and 1."
+            )
+        return y
+    number_of = {label: number for number, label in enumerate(classes.tolist())}
+    if not all(label in number_of for label in found.tolist()):
+        raise ValueError(
+            f"`y` has classes not in `self.classes_`. `self.classes_` has {classes}. "
+            f"'y' has {found}."
+        )
+    numbers = np.array([number_of[label] for label in found.tolist()])
+    codes = np.empty((len(y), 1), np.min_scalar_type(len(classes) - 1))
+    for rows in _chunks(y):
+        codes[rows, 0] = numbers[found.searchsorted(y[rows])]
+    return codes

@@ -1,0 +1,112 @@
+"""Numeric inputs: features, regression targets and sample weights."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+from numpy.typing import NDArray
+from sklearn.utils import check_array, column_or_1d
+
+# Backends convert these a batch at a time. Anything else becomes the first, once.
+READABLE = tuple(np.dtype(code) for code in "dfbhiqBHIQ?")
+
+
+def refuse_masked(values: Any, name: str) -> None:
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        raise ValueError(f"{name} has masked entries. Fill them, or leave those rows out.")
+
+
+def as_matrix(values: Any, name: str = "X") -> Any:
+    """Return a finite 2-D array of a READABLE dtype, or a sound CSR array of floats."""
+    refuse_masked(values, name)
+    if scipy.sparse.issparse(values):
+        return _as_csr(values, name)
+    if hasattr(values, "iloc") and values.ndim == 2:
+        return check_array(values, "csr", dtype=_frame_dtype(values), input_name=name)
+    if hasattr(values, "__array__"):
+        values = np.asarray(values)
+        values = values.astype(values.dtype.newbyteorder("="), copy=False)
+        if values.ndim == 2 and values.size and values.dtype in READABLE:
+            with np.errstate(all="ignore"):
+                if values.dtype.kind != "f" or np.isfinite(values.sum()):
+                    return values
+    return check_array(values, dtype=READABLE, input_name=name)
+
+
+def _frame_dtype(frame: Any) -> np.dtype[Any]:
+    """Find the dtype that holds all of a pandas frame's columns."""
+    dtypes = set(frame.dtypes)
+    plain = [getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype)) for dtype in dtypes]
+    if not (plain and all(isinstance(dtype, np.dtype) and dtype.kind in "fiub" for dtype in plain)):
+        return READABLE[0]
+    common = np.result_type(*plain)
+    may_hold_nulls = not all(isinstance(dtype, np.dtype) for dtype in dtypes)
+    return float_dtype(common) if may_hold_nulls or common not in READABLE else common
+
+
+def _as_csr(values: Any, name: str) -> Any:
+    if values.format in ("csr", "csc"):
+        # A second matrix over the same arrays, since checking the format rebinds them.
+        values = type(values)(values)
+        try:
+            values.check_format(full_check=True)
+        except ValueError as error:
+            raise ValueError(f"{name} is a damaged sparse matrix: {error}") from error
+    csr = scipy.sparse.csr_array(values)
+    if csr.dtype.kind != "c":
+        data = np.ascontiguousarray(csr.data, float_dtype(csr.dtype))
+        indices = (np.ascontiguousarray(array) for array in (csr.indices, csr.indptr))
+        csr = scipy.sparse.csr_array((data, *indices), csr.shape)
+    return check_array(csr, "csr", dtype=None, input_name=name)
+
+
+def float_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Return the precision that data of this dtype asks for: float64, unless it is float32."""
+    return np.dtype(np.float32 if dtype.type is np.float32 else np.float64)
+
+
+def for_precision(matrix: Any, dtype: np.dtype[Any], name: str = "X") -> Any:
+    """Check that the numbers fit the dtype. Only sparse values are converted up front."""
+    sparse = scipy.sparse.issparse(matrix)
+    numbers = matrix.data if sparse else matrix
+    if numbers.dtype.kind == "f" and numbers.itemsize > dtype.itemsize:
+        largest = max(numbers.max(initial=0), -numbers.min(initial=0))
+        if largest > np.finfo(dtype).max:
+            raise ValueError(f'{name} holds {largest:.3g}, too large for {dtype}. Use "float64".')
+    if sparse and matrix.dtype != dtype:
+        parts = (numbers.astype(dtype), matrix.indices, matrix.indptr)
+        return scipy.sparse.csr_array(parts, matrix.shape)
+    return matrix
+
+
+def as_target_array(y: Any) -> NDArray[Any]:
+    """Return y as a dense array, with a single column flattened."""
+    if y is None:
+        raise ValueError("This estimator requires y to be passed, but the target y is None.")
+    refuse_masked(y, "y")
+    y = y.toarray() if scipy.sparse.issparse(y) else np.asarray(y)
+    if y.ndim not in (1, 2):
+        raise ValueError(f"y should be a 1d array or a matrix, but it has shape {y.shape}.")
+    return column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y
+
+
+def as_targets(y: Any) -> NDArray[Any]:
+    """Return regression targets as a matrix, with a column for each output."""
+    y = as_target_array(y)
+    return as_matrix(y[:, None] if y.ndim == 1 else y, "y")
+
+
+def as_weights(sample_weight: Any, n_rows: int) -> NDArray[Any] | None:
+    """Return sample weights as one column."""
+    if sample_weight is None:
+        return None
+    refuse_masked(sample_weight, "sample_weight")
+    weight = np.asarray(sample_weight)
+    if weight.shape not in ((), (n_rows,)):
+        raise ValueError(f"sample_weight has shape {weight.shape}, but X has {n_rows} rows.")
+    weight = as_matrix(np.broadcast_to(weight, (n_rows,))[:, None], "sample_weight")
+    if weight.min() < 0:
+        raise ValueError(f"sample_weight must not be negative, but row {weight.argmin()} is.")
+    if not weight.any():
+        raise ValueError("sample_weight is zero for every row, so there is nothing to learn from.")
+    return weight

@@ -1,0 +1,1 @@
+"""scikit-learn's interface, as a thin layer over `training`."""

@@ -1,0 +1,139 @@
+"""Checks back-propagation against central differences."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from sklearn.utils import check_random_state, check_scalar
+
+from ann_accel.core import multilayer
+from ann_accel.training import passes
+from ann_accel.training.inspection import inspecting
+from ann_accel.training.problem import Parameters, Problem
+
+STEP = 1e-5  # near the cube root of float64's eps, where rounding and truncation errors meet
+KINK_STEPS = (1.0, 0.1, 0.01)  # shorter steps, for where the full one would cross a kink
+
+
+@dataclass(frozen=True)
+class GradientCheck:
+    """The outcome of `check_gradients`.
+
+    Attributes
+    ----------
+    relative_error : float
+        |numeric - analytic| / (|numeric| + |analytic|), over all the parameters checked.
+    layer_errors : tuple of float
+        The same for each layer.
+    worst_layer : int
+        The index, into `thetas` or `coefs_`, of the layer with the largest error.
+    n_checked, n_skipped : int
+        The parameters compared, and those left out because they sit on a kink.
+    """
+
+    relative_error: float
+    layer_errors: tuple[float, ...]
+    worst_layer: int
+    n_checked: int
+    n_skipped: int
+
+    def __str__(self) -> str:
+        return (
+            f"relative error {self.relative_error:.1e} over {self.n_checked} parameters; the worst "
+            f"is layer {self.worst_layer}, with {self.layer_errors[self.worst_layer]:.1e}"
+        )
+
+
+def check_gradients(
+    model: Any,
+    X: Any,
+    y: Any,
+    alpha: float | None = None,
+    *,
+    sample_weight: Any = None,
+    max_parameters: int = 100,
+    step: float = STEP,
+    random_state: Any = 0,
+) -> GradientCheck:
+    """Compare a model's gradient with central differences of its cost, in float64.
+
+    Parameters
+    ----------
+    model : Network, or a fitted MLPClassifier or MLPRegressor
+        It is not changed. The gradient comes from its own backend and `jit` setting.
+    X, y
+        As for the model's `fit`. A few rows are enough.
+    alpha : float, optional
+        The strength of the L2 term. By default, an estimator's own, and zero for a `Network`.
+    sample_weight : array-like, optional
+    max_parameters : int, default=100
+        A matrix or bias vector with more entries than this is sampled.
+    step : float, default=1e-5
+        How far each parameter is moved, in each direction.
+    random_state : int, RandomState or None, default=0
+        Seeds the sample.
+    """
+    if not hasattr(model, "as_problem"):
+        raise TypeError(f"model must be one of ann_accel's networks, not {type(model).__name__}.")
+    check_scalar(max_parameters, "max_parameters", int, min_val=1)
+    problem, parameters = model.as_problem(X, y, sample_weight)
+    alpha = problem.alpha if alpha is None else float(alpha)
+    if not (0 < step < np.inf and 0 <= alpha < np.inf):
+        raise ValueError(f"{step=} must be positive, and {alpha=} must not be negative.")
+    # The cap on reported log-losses would flatten the cost where the gradient is not flat.
+    problem = problem._replace(alpha=alpha, model=problem.model._replace(capped=False))
+    with passes.objective(problem, parameters) as cost_and_gradient:
+        gradient = cost_and_gradient(parameters)[1]
+
+    random, rows = check_random_state(random_state), []
+    for i, array in enumerate(gradient):
+        picks = random.choice(array.size, min(array.size, max_parameters), replace=False)
+        rows += [(i, pick) for pick in picks.tolist()]
+    layer = np.array([i // 2 for i, _ in rows])
+    analytic = np.array([gradient[i].flat[pick] for i, pick in rows])
+    differences = _central_differences(problem, parameters, rows, step)
+    checked = np.array([value is not None for value in differences])
+    numeric = np.array(differences, dtype=np.float64)
+
+    def error(chosen: Any) -> float:
+        a, b = numeric[chosen & checked], analytic[chosen & checked]
+        size = np.linalg.norm(a) + np.linalg.norm(b)
+        return float(np.linalg.norm(a - b) / size) if size else 0.0
+
+    errors = tuple(error(layer == j) for j in range(len(parameters) // 2))
+    counts = int(checked.sum()), int((~checked).sum())
+    return GradientCheck(error(checked), errors, int(np.argmax(errors)), *counts)
+
+
+def _central_differences(
+    problem: Problem, parameters: Parameters, entries: list[tuple[int, int]], step: float
+) -> list[float | None]:
+    """Differentiate by each (array, flat index), or give None where a kink is in the way."""
+    model, copies = problem.model, [np.array(array, order="C") for array in parameters]
+    total = len(problem.y) if problem.weight is None else float(problem.weight.sum(dtype=float))
+    with inspecting(problem.backend, copies, problem.data) as (xp, layers, data, _):
+        batch = multilayer.Batch(*data)
+
+        def evaluate(i: int, index: int, shift: float) -> tuple[float, list[Any]]:
+            """Return the cost, and the side of the kink that each hidden unit is on."""
+            flat, value = xp.reshape(layers[i // 2][i % 2], (-1,)), float(parameters[i].flat[index])
+            flat[index] = value + shift
+            sums = multilayer.forward(xp, model.activation, layers, batch.X).sums
+            cost, _ = multilayer.cost(
+                xp, model, layers, sums[-1], batch, 1 / total, problem.alpha / total
+            )
+            flat[index] = value
+            return float(cost), [z > 0.0 for z in sums[:-1] if model.activation.kinked]
+
+        return [_difference(xp, evaluate, entry, step) for entry in entries]
+
+
+def _difference(
+    xp: Any, evaluate: Callable[..., Any], entry: tuple[int, int], step: float
+) -> float | None:
+    for shift in (step * factor for factor in KINK_STEPS):
+        (above, sides), (below, other_sides) = evaluate(*entry, shift), evaluate(*entry, -shift)
+        if all(xp.all(a == b) for a, b in zip(sides, other_sides, strict=True)):
+            return (above - below) / (2 * shift)
+    return None

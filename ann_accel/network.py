@@ -1,0 +1,227 @@
+"""The textbook's view of a network: theta matrices, activations, deltas, cost and gradient."""
+
+import warnings
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import check_random_state, check_scalar
+
+from ann_accel import backends
+from ann_accel.core import multilayer
+from ann_accel.core.activations import ACTIVATIONS, OUTPUTS
+from ann_accel.core.layers import dense_layers
+from ann_accel.core.losses import LOSSES
+from ann_accel.core.steps import Predict
+from ann_accel.data.matrices import as_matrix, as_weights, for_precision, refuse_masked
+from ann_accel.training import lbfgs, passes
+from ann_accel.training.epochs import EpochLoop, Settings
+from ann_accel.training.inspection import inspecting
+from ann_accel.training.order import RowOrder, Split
+from ann_accel.training.problem import Parameters, Problem, initial_parameters
+from ann_accel.training.record import Record
+from ann_accel.training.rules import Descent
+
+_FLOAT64 = np.dtype(np.float64)
+EVALUATIONS_PER_ITERATION = 25  # more than a line search can use, so that max_iter decides
+
+
+class Network:
+    """A multilayer network as the textbook writes it, in float64.
+
+    Parameters
+    ----------
+    layers : sequence of matrices, or of int
+        The theta matrices. Theta j has shape (s[j + 1], s[j] + 1), with the bias in column 0.
+        Or the sizes s of all layers, inputs included, for random weights.
+    activation : {"logistic", "tanh", "relu", "identity", "sign"}, default="logistic"
+        The hidden layers' activation. "sign" makes every unit, outputs too, a threshold unit
+        that gives 1 for a positive sum and -1 otherwise. It has no cost or gradient.
+    loss : str, default="one_vs_all"
+        The cost, which also sets the outputs: "one_vs_all" and "logistic_squared_error" on
+        logistic outputs, "log_loss" on a softmax, "squared_error" on linear outputs, and
+        "poisson" on exponential ones.
+    backend, jit, n_threads
+        As for `MLPClassifier`.
+    random_state : int, RandomState or None, default=None
+        Seeds the random weights.
+
+    Attributes
+    ----------
+    thetas : list of ndarray
+        The weights. They may be edited.
+    costs : list of float
+        The cost at each iteration of the last `fit`.
+    """
+
+    def __init__(
+        self,
+        layers: Sequence[Any],
+        activation: str = "logistic",
+        loss: str = "one_vs_all",
+        *,
+        backend: str = "cpu",
+        jit: bool | str = "auto",
+        n_threads: int | None = None,
+        random_state: Any = None,
+    ) -> None:
+        self.activation, self.loss = activation, loss
+        self.backend, self.jit, self.n_threads = backend, jit, n_threads
+        self.costs: list[float] = []
+        model, _ = self._model(), self._backend()
+        if all(isinstance(size, Integral) for size in layers):
+            if len(layers) < 2 or min(layers) < 1:
+                raise ValueError(f"layers needs two or more positive sizes, not {layers}.")
+            sizes, random = [int(size) for size in layers], check_random_state(random_state)
+            self.thetas = _thetas(
+                initial_parameters(sizes, model.activation, random, _FLOAT64, "layers")
+            )
+        else:
+            self.thetas = list(layers)
+            self.thetas = _thetas(self._parameters())
+
+    def __repr__(self) -> str:
+        return f"Network({self.sizes}, activation={self.activation!r}, loss={self.loss!r})"
+
+    @property
+    def sizes(self) -> list[int]:
+        """The number of units in each layer, inputs first, without bias units."""
+        return [np.shape(self.thetas[0])[1] - 1, *map(len, self.thetas)]
+
+    def forward(self, X: Any) -> NDArray[np.float64]:
+        """Return the outputs, with a row for each row of X."""
+        function = Predict(self._model().activation, self._output_function())
+        return passes.predict(self._backend(), function, self._parameters(), self._inputs(X))
+
+    def activations(self, X: Any) -> list[NDArray[np.float64]]:
+        """Return every layer's activations, from X itself to the outputs, without bias units."""
+        X = self._inputs(X)
+        with inspecting(self._backend(), self._parameters(), [X]) as (xp, layers, data, download):
+            seen = multilayer.forward(xp, self._model().activation, layers, *data)
+            outputs = self._output_function()(xp, seen.sums[-1])
+            return [X.astype(_FLOAT64), *map(download, [*seen.inputs[1:], outputs])]
+
+    def deltas(self, X: Any, Y: Any) -> list[NDArray[np.float64]]:
+        """Return dcost/dz of each row's own cost, for every layer after the inputs."""
+        problem, parameters = self.as_problem(X, Y)
+        with inspecting(problem.backend, parameters, problem.data) as (xp, layers, data, download):
+            seen = multilayer.forward(xp, problem.model.activation, layers, data[0])
+            _, delta = problem.model.loss.function(xp, seen.sums[-1], data[1])
+            deltas = multilayer.backward(xp, problem.model.activation, layers, seen, delta)
+            return [download(delta) for delta in deltas]
+
+    def cost(self, X: Any, Y: Any, alpha: float = 0.0) -> float:
+        """Return the mean cost of the m rows, plus alpha / 2m times the squared weights."""
+        return self._evaluate(X, Y, alpha)[0]
+
+    def gradient(self, X: Any, Y: Any, alpha: float = 0.0) -> list[NDArray[np.float64]]:
+        """Return the gradient of `cost` by back-propagation, shaped like `thetas`."""
+        return _thetas(self._evaluate(X, Y, alpha)[1])
+
+    def fit(
+        self,
+        X: Any,
+        Y: Any,
+        alpha: float = 0.0,
+        *,
+        solver: str = "lbfgs",
+        max_iter: int = 400,
+        learning_rate: float = 1.0,
+        tol: float = 1e-5,
+    ) -> Self:
+        """Lower `cost`, starting from the current weights.
+
+        solver="gd" takes exactly `max_iter` steps of gradient descent at `learning_rate`.
+        solver="lbfgs" stops sooner once no entry of the gradient exceeds `tol`, and warns if
+        it stops for another reason. After an error or an interrupt, the weights are as they were.
+        """
+        check_scalar(max_iter, "max_iter", Integral, min_val=1)
+        if not (0 < learning_rate < np.inf and tol >= 0):
+            raise ValueError(f"{learning_rate=} must be positive, and {tol=} must not be negative.")
+        problem, parameters = self.as_problem(X, Y, alpha=alpha)
+        record = Record(parameters)
+        if solver == "lbfgs":
+            lbfgs.minimize(problem, record, max_iter, EVALUATIONS_PER_ITERATION * max_iter, tol)
+        elif solver == "gd":
+            order = RowOrder(Split(len(problem.y)), check_random_state(None))
+            settings = Settings(Descent(learning_rate), len(problem.y), max_iter)
+            EpochLoop(problem, settings, order, record).run()
+        else:
+            raise ValueError(f'solver must be "lbfgs" or "gd", not {solver!r}.')
+        self.thetas, self.costs = _thetas(record.parameters), record.losses
+        if solver == "lbfgs" and record.warning:
+            warnings.warn(record.warning, ConvergenceWarning, stacklevel=2)
+        return self
+
+    def as_problem(
+        self, X: Any, Y: Any, sample_weight: Any = None, alpha: float = 0.0
+    ) -> tuple[Problem, Parameters]:
+        """Return the cost on X and Y as `training` takes it, and the weights."""
+        model, parameters, X = self._model(), self._parameters(), self._inputs(X)
+        if model.activation.slope is None:
+            raise ValueError(f'activation="{self.activation}" is forward only: it has no gradient.')
+        if not 0 <= alpha < np.inf:
+            raise ValueError(f"alpha must be finite and not negative, not {alpha}.")
+        refuse_masked(Y, "Y")
+        Y = as_matrix(np.reshape(Y, (-1, 1)) if np.ndim(Y) == 1 else Y, "Y")
+        if Y.shape != (expected := (X.shape[0], self.sizes[-1])):
+            raise ValueError(f"Y has shape {Y.shape}, not {expected}. Classes go in one-hot.")
+        Y = Y if isinstance(Y, np.ndarray) else Y.toarray()
+        output = model.loss.output
+        if output != "identity" and (Y.min() < 0 or (output != "exp" and Y.max() > 1)):
+            raise ValueError(
+                f"Y runs from {Y.min()} to {Y.max()}, beyond what {output} outputs can."
+            )
+        if output == "softmax" and not np.allclose(Y.sum(axis=1), 1):
+            raise ValueError('With loss="log_loss", each row of Y must sum to one.')
+        weight = as_weights(sample_weight, len(Y))
+        return Problem(model, X, Y, weight, float(alpha), self._backend()), parameters
+
+    def _evaluate(self, X: Any, Y: Any, alpha: float) -> tuple[float, Parameters]:
+        problem, parameters = self.as_problem(X, Y, alpha=alpha)
+        with passes.objective(problem, parameters) as cost_and_gradient:
+            return cost_and_gradient(parameters)
+
+    def _backend(self) -> backends.Backend:
+        return backends.select(self.backend, self.jit, self.n_threads)
+
+    def _model(self) -> multilayer.Model:
+        for name, table in (("activation", ACTIVATIONS), ("loss", LOSSES)):
+            if getattr(self, name) not in table:
+                raise ValueError(
+                    f"{name} must be one of {list(table)}, not {getattr(self, name)!r}."
+                )
+        return multilayer.Model(ACTIVATIONS[self.activation], LOSSES[self.loss])
+
+    def _output_function(self) -> Any:
+        activation, loss, _ = self._model()
+        return OUTPUTS[loss.output] if activation.slope else activation.function
+
+    def _inputs(self, X: Any) -> Any:
+        X = for_precision(as_matrix(X), _FLOAT64)
+        if X.shape[1] != self.sizes[0]:
+            raise ValueError(
+                f"X has {X.shape[1]} columns, but the network takes {self.sizes[0]}. "
+                "It adds the bias unit itself."
+            )
+        return X
+
+    def _parameters(self) -> Parameters:
+        parameters: Parameters = []
+        for j, entry in enumerate(self.thetas):
+            theta = np.asarray(as_matrix(entry, f"thetas[{j}]"), _FLOAT64)
+            columns = len(parameters[-1]) + 1 if parameters else max(2, theta.shape[1])
+            if theta.shape[1] != columns:
+                raise ValueError(
+                    f"thetas[{j}] has {theta.shape[1]} columns, but needs {columns}: "
+                    "one for the bias and one for each unit of the layer before."
+                )
+            parameters += [theta[:, 1:].T, theta[:, 0]]
+        return parameters
+
+
+def _thetas(parameters: Parameters) -> list[NDArray[np.float64]]:
+    return [np.column_stack([layer.bias, layer.weights.T]) for layer in dense_layers(parameters)]

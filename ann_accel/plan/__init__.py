@@ -1,0 +1,5 @@
+"""Runs a function once on symbolic arrays, then fuses and schedules what it recorded.
+
+This is no general compiler. It knows the operations that the maths uses, and refuses the rest
+by name. `graph` defines the record, `trace` makes it, and `schedule` turns it into kernels.
+"""

@@ -1,0 +1,1 @@
+"""Drives the steps of `core` on a backend: the epoch loop, L-BFGS and prediction."""

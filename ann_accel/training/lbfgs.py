@@ -1,0 +1,57 @@
+"""Full-batch training with SciPy's L-BFGS, on the backend's gradient."""
+
+import math
+from typing import Any
+
+import numpy as np
+import scipy.optimize
+from numpy.typing import NDArray
+
+from ann_accel.training.passes import objective
+from ann_accel.training.problem import Parameters, Problem, all_finite
+from ann_accel.training.record import Record, divergence
+
+LIKELY_ITERATIONS = 100
+
+
+def minimize(
+    problem: Problem, record: Record, max_iter: int, max_fun: int, tol: float, verbose: bool = False
+) -> float:
+    """Train `record.parameters`, and return their cost."""
+    start = record.parameters
+    ends = np.cumsum([array.size for array in start])[:-1]
+
+    def packed(arrays: Parameters) -> NDArray[np.float64]:
+        return np.concatenate([array.ravel() for array in arrays], dtype=np.float64)
+
+    def unpacked(vector: NDArray[np.float64]) -> Parameters:
+        pieces = zip(np.split(vector, ends), start, strict=True)
+        return [piece.reshape(like.shape).astype(like.dtype) for piece, like in pieces]
+
+    def accept(intermediate_result: Any) -> None:
+        record.parameters = unpacked(intermediate_result.x)
+        record.losses.append(float(intermediate_result.fun))
+        if verbose:
+            print(f"Iteration {len(record.losses)}, loss = {record.losses[-1]:.8f}")
+
+    with objective(problem, start, min(max_iter, max_fun, LIKELY_ITERATIONS)) as cost_and_gradient:
+
+        def evaluate(vector: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:
+            cost, gradient = cost_and_gradient(unpacked(vector))
+            return cost, packed(gradient)
+
+        options = {"maxiter": max_iter, "maxfun": max_fun, "gtol": tol}
+        result = scipy.optimize.minimize(
+            evaluate, packed(start), method="L-BFGS-B", jac=True, callback=accept, options=options
+        )
+        record.parameters, cost = unpacked(result.x), float(result.fun)
+        if not math.isfinite(cost):  # A failed line search reports the last point that it tried.
+            cost = evaluate(result.x)[0]
+    if not (math.isfinite(cost) and all_finite(record.parameters)):
+        raise ValueError(divergence("under L-BFGS", cost, record.parameters, "").rstrip())
+    if result.status:
+        record.warning = (
+            f"lbfgs failed to converge after {len(record.losses)} iteration(s): {result.message}. "
+            "Allow more iterations, or scale the data."
+        )
+    return cost

@@ -1,0 +1,69 @@
+"""Passes over the data that leave the weights as they are: prediction, and the full gradient."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ann_accel.backends import Backend
+from ann_accel.backends.interface import Job, Steps
+from ann_accel.core.steps import Accumulate, Predict
+from ann_accel.training.problem import Parameters, Problem, zeros_like
+from ann_accel.training.sizing import PREDICTING, TRAINING, size_job
+
+
+def consecutive(n_rows: int, size: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Return the starts and the counts that cut so many rows into runs of one size."""
+    starts = np.arange(0, n_rows, size)
+    return starts, np.minimum(size, n_rows - starts)
+
+
+@contextmanager
+def predictor(
+    backend: Backend,
+    function: Predict,
+    parameters: Parameters,
+    X: Any,
+    rows: NDArray[np.int64] | None = None,
+    calls: int = 1,
+) -> Iterator[Callable[..., NDArray[Any]]]:
+    """Yield a function that predicts some rows of X, with new parameters if it is given any."""
+    n_rows = X.shape[0] if rows is None else len(rows)
+    load, step_rows = size_job(backend, PREDICTING, parameters, X, n_rows, n_rows * calls)
+    starts, counts = consecutive(n_rows, step_rows)
+    with load(Job(function, parameters, [X], 0, step_rows)) as runner:
+
+        def outputs(new_parameters: Parameters | None = None) -> NDArray[Any]:
+            if new_parameters is not None:
+                runner.write(new_parameters)
+            return runner.run(Steps(rows, starts, counts, np.empty((len(starts), 0))))
+
+        yield outputs
+
+
+def predict(backend: Backend, function: Predict, parameters: Parameters, X: Any) -> NDArray[Any]:
+    with predictor(backend, function, parameters, X) as outputs:
+        return outputs()
+
+
+@contextmanager
+def objective(
+    problem: Problem, parameters: Parameters, calls: int = 1
+) -> Iterator[Callable[[Parameters], tuple[float, Parameters]]]:
+    """Yield a function from parameters to the cost over all rows and its gradient."""
+    n_rows, zeros = len(problem.y), zeros_like(parameters)
+    load, rows = size_job(problem.backend, TRAINING, parameters, problem.X, n_rows, n_rows * calls)
+    starts, counts = consecutive(n_rows, rows)
+    total = n_rows if problem.weight is None else problem.weight.sum(dtype=np.float64)
+    scalars = np.zeros((len(starts), 2))
+    scalars[:, 0], scalars[0, 1] = 1 / total, problem.alpha / total
+    with load(Job(Accumulate(problem.model), parameters + zeros, problem.data, 2, rows)) as runner:
+
+        def cost_and_gradient(at: Parameters) -> tuple[float, Parameters]:
+            runner.write(at + zeros)
+            costs = runner.run(Steps(None, starts, counts, scalars))
+            return float(costs.sum(dtype=np.float64)), runner.read(slice(len(at), None))
+
+        yield cost_and_gradient

@@ -1,0 +1,35 @@
+"""What a call to a solver has achieved so far, kept current so that an interrupt loses little."""
+
+import math
+from dataclasses import dataclass, field
+
+from ann_accel.training.problem import Parameters, all_finite
+
+
+@dataclass
+class Memory:
+    """What the epoch loop carries from one call to the next, apart from the parameters."""
+
+    moments: Parameters = field(default_factory=list)
+    updates: int = 0
+    samples: int = 0
+    cuts: int = 0  # of the adaptive learning rate
+    reference: float = -math.inf  # the score, or negated loss, that an epoch has to beat
+    stale: int = 0  # epochs since one did
+
+
+@dataclass
+class Record:
+    parameters: Parameters  # replaced, never modified
+    memory: Memory = field(default_factory=Memory)
+    losses: list[float] = field(default_factory=list)
+    scores: list[float] = field(default_factory=list)
+    warning: str | None = None  # why the solver stopped, unless it converged
+
+
+def divergence(when: str, loss: float, parameters: Parameters, remedy: str) -> str:
+    weights = "" if all_finite(parameters) else "Solver produced non-finite parameter weights. "
+    return (
+        f"Training diverged {when}, with a loss of {loss:.3g}. {weights}The input data may "
+        f"contain large values and need to be preprocessed. {remedy}"
+    )
