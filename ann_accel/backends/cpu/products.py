@@ -44,6 +44,9 @@ def _register_tile(
     with emit.when(add.not_equal(0)):
         for place, total in (cell for row in cells for cell in row):
             total.store(place.load(lanes))
+    # The clamp hides that the rows are evenly spaced. LLVM would otherwise reach each one by
+    # adding to the last, in a chain that takes longer than the arithmetic.
+    offsets = [emit.value(i * a.row_stride).at_least(0) for i in range(height)]
     run_origin = emit.variable(a.origin.address)
     with emit.loop(0, depth, a.run) as start:
         column = emit.variable(run_origin.load())
@@ -51,7 +54,7 @@ def _register_tile(
             a_column, b_row = Pointer(column.load(), a.origin.element), b.origin + k * b.row_stride
             right = [(b_row + j * lanes).load(lanes) for j in range(vectors)]
             for i, row in enumerate(cells):
-                left = (a_column + i * a.row_stride).load().splat(lanes)
+                left = (a_column + offsets[i]).load().splat(lanes)
                 for vector, (_, total) in zip(right, row, strict=True):
                     total.store(left.multiply_add(vector, total.load()))
             column.store((a_column + a.depth_stride).address)
