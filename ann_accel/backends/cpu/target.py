@@ -55,7 +55,7 @@ class MachineCode:
     def __init__(self, target: Target, module: ir.Module) -> None:
         with LOCK:
             machine = target.machine()
-            parsed = llvm.parse_assembly(str(module), llvm.create_context())
+            parsed = llvm.parse_assembly(str(module))
             parsed.triple, parsed.data_layout = target.triple, str(machine.target_data)
             parsed.verify()
             # The code is already vectorised and unrolled. Turning its variables into registers
