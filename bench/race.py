@@ -11,7 +11,6 @@ from peers import CONTENDERS
 from timing import alternate, speedup
 from workloads import HEADLINE, workload
 
-
 SIMILAR_LOSS = 0.1, 0.02  # relative and absolute; the libraries shuffle differently
 
 

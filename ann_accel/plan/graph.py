@@ -14,6 +14,9 @@ ELEMENTWISE = COMPARISONS | {
 }
 ROW_REDUCTIONS = frozenset({"row_sum", "row_max"})
 STORES = frozenset({"store_state", "store_output"})
+PRODUCTS = frozenset({"product", "shard_products"})
+TOTALS = frozenset({"total", "shard_total"})
+_REDUCTIONS = ROW_REDUCTIONS | {"tile_sums", "shard_products"}
 
 
 class UnsupportedError(NotImplementedError):
@@ -34,8 +37,9 @@ class Node:
     iota                           each column's number
     ELEMENTWISE                    as in the array API, with broadcasting
     ROW_REDUCTIONS                 one number for each row of the argument
-    product              form      "ab" is a @ b; "abT" is a @ b.T; "aTb" is a.T @ b
-    column_sum                     the sum over the batch's rows
+    product              form      "ab": a @ b, "abT": a @ b.T, "aTb": a.T @ b, "1b": ones @ b
+    shard_products       form      a product over the batch's rows, for each shard of them
+    shard_total                    the sum of those products
     tile_sums                      the argument's sum in pieces, one for each fixed tile
     total                          the sum of those pieces
     store_state          index     overwrites a state array with the argument
@@ -50,9 +54,10 @@ class Node:
 
     @property
     def by_row(self) -> bool:
-        return self.shape[0] == ROWS
+        """Whether the value is computed a tile of the batch's rows at a time."""
+        return self.extent[0] == ROWS
 
     @property
     def extent(self) -> Shape:
         """The shape that a loop covers to compute this value."""
-        return self.args[0].shape if self.op in {*ROW_REDUCTIONS, "tile_sums"} else self.shape
+        return self.args[0].shape if self.op in _REDUCTIONS else self.shape

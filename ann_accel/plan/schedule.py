@@ -14,13 +14,15 @@ from ann_accel.plan.graph import (
     ROW_REDUCTIONS,
     ROWS,
     STORES,
+    TOTALS,
     Node,
     Shape,
     UnsupportedError,
 )
 
-_IN_LOOPS = ELEMENTWISE | ROW_REDUCTIONS | STORES | {"tile_sums", "total"}
-_MOVABLE = ELEMENTWISE | {"tile_sums", "total"}
+_IN_REGISTERS = ELEMENTWISE | TOTALS
+_MOVABLE = _IN_REGISTERS | {"tile_sums"}
+_IN_LOOPS = _MOVABLE | ROW_REDUCTIONS | STORES
 
 
 class Kernel(NamedTuple):
@@ -121,8 +123,7 @@ def _crosses_tiles(arg: Node, node: Node) -> bool:
 
 
 def _fuses(arg: Node, node: Node) -> bool:
-    in_register = arg.op in ELEMENTWISE or arg.op == "total"
-    return in_register and node.op in _IN_LOOPS and arg.shape == node.extent
+    return arg.op in _IN_REGISTERS and node.op in _IN_LOOPS and arg.shape == node.extent
 
 
 def _earliest(nodes: Sequence[Node]) -> dict[Node, _Place]:

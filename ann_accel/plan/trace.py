@@ -60,8 +60,8 @@ class Recorder:
 
     finfo = np.finfo
 
-    def __init__(self, dtype: np.dtype[Any]) -> None:
-        self.dtype = dtype
+    def __init__(self, dtype: np.dtype[Any], sharded: bool) -> None:
+        self.dtype, self._sharded = dtype, sharded
         self._nodes: dict[tuple[Any, ...], Node] = {}
 
     def __getattr__(self, name: str) -> Callable[..., Symbol]:
@@ -105,8 +105,13 @@ class Recorder:
         fits = b.node.by_row if a.transposed else b.node.op == "state"
         if not (a.node.by_row and fits):
             raise UnsupportedError("A product other than rows by state, or rows.T by rows")
-        shape = (a.shape[0], b.shape[1])
-        return Symbol(self, self.record("product", (a.node, b.node), shape, form), 2)
+        return Symbol(self, self._product((a.node, b.node), (a.shape[0], b.shape[1]), form), 2)
+
+    def _product(self, args: Sequence[Node], shape: Shape, form: str) -> Node:
+        if self._sharded and shape[0] != ROWS:
+            pieces = self.record("shard_products", args, shape, form)
+            return self.record("shard_total", (pieces,), shape)
+        return self.record("product", args, shape, form)
 
     def sum(self, x: Symbol, *, axis: int | None = None, keepdims: bool = False) -> Symbol:
         node = self.node(x)
@@ -115,7 +120,7 @@ class Recorder:
             pieces = self.record("tile_sums", (node,), node.shape)
             return Symbol(self, self.record("total", (pieces,), (1, 1)), x.ndim * keepdims)
         if axis == 0 and node.by_row:
-            return Symbol(self, self.record("column_sum", (node,), (1, x.shape[1])), 1 + keepdims)
+            return Symbol(self, self._product((node,), (1, x.shape[1]), "1b"), 1 + keepdims)
         return self._reduce_rows("row_sum", x, axis, keepdims)
 
     def max(self, x: Symbol, *, axis: int | None = None, keepdims: bool = False) -> Symbol:
@@ -139,9 +144,14 @@ def trace(
     state_shapes: Sequence[tuple[int, ...]],
     data_widths: Sequence[int],
     n_scalars: int,
+    sharded: bool = False,
 ) -> tuple[list[Node], list[Node]]:
-    """Record `function(xp, state, data, scalars)`. Return its state's nodes and its stores."""
-    xp = Recorder(dtype)
+    """Record `function(xp, state, data, scalars)`. Return its state's nodes and its stores.
+
+    If `sharded`, sums over the batch are taken shard by shard where the rows are, so that workers
+    exchange partial sums instead of rows.
+    """
+    xp = Recorder(dtype, sharded)
 
     def symbols(op: str, shapes: Sequence[tuple[int, ...]]) -> list[Symbol]:
         return [

@@ -20,7 +20,7 @@ from ann_accel.training.sizing import TRAINING, size_job
 # A loss this many times the first epoch's has diverged, although it may still be finite.
 DIVERGED_GROWTH = 1e8
 # A fit that may stop by itself is expected to last this many times its patience.
-LIKELY_PATIENCES = 5
+LIKELY_PATIENCES, LIKELY_PATIENCES_WITH_VALIDATION = 10, 2
 
 
 class Settings(NamedTuple):
@@ -53,7 +53,8 @@ class EpochLoop:
     ) -> None:
         self._problem, self._settings, self._order = problem, settings, order
         self._record, self._memory, self._scorer = record, record.memory, scorer
-        self._likely_epochs = int(min(settings.max_epochs, LIKELY_PATIENCES * settings.patience))
+        patiences = LIKELY_PATIENCES_WITH_VALIDATION if scorer else LIKELY_PATIENCES
+        self._likely_epochs = int(min(settings.max_epochs, patiences * settings.patience))
         self._best: Parameters | None = None
         self._part_rows: int | None = None
 

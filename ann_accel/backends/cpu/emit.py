@@ -135,9 +135,9 @@ class Pointer:
     def store(self, value: Operand) -> None:
         self._builder.store(self.address.emit.value(value, self.element).ir, self.address.ir, 1)
 
-    def prefetch(self) -> None:
-        read, keep, data = (self.address.emit.value(flag, INT32) for flag in (0, 3, 1))
-        self.address.emit.call("llvm.prefetch.p0", [self.address, read, keep, data])
+    def prefetch(self, write: bool = False) -> None:
+        flags = [self.address.emit.value(flag, INT32) for flag in (int(write), 3, 1)]
+        self.address.emit.call("llvm.prefetch.p0", [self.address, *flags])
 
 
 class Function:

@@ -12,6 +12,7 @@ from ann_accel.backends.cpu.layout import Buffer, Layout
 CALL_SLOTS = (
     "first_step",
     "last_step",
+    "last_position",
     "order",
     "starts",
     "counts",
@@ -35,7 +36,9 @@ class Tile(NamedTuple):
     first_row: Index
     height: Index
     panel: Value | int | None  # None: all of them
-    number: Index = 0
+    number: Index = 0  # among the group's tiles; for rows, that of their shard
+    done: Index = 0  # the shard's rows before this tile
+    ahead: Index = 0  # how far on in the row order this worker's next tile starts
 
 
 class View(NamedTuple):

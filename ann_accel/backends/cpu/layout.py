@@ -5,12 +5,14 @@ product reads as vectors are stored panel after panel, so nothing is packed at r
 What the padding holds is arbitrary: no kernel lets it reach a real column.
 """
 
+import math
 from collections.abc import Hashable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ann_accel.plan.graph import ROWS, Node, Shape
+from ann_accel.plan.graph import PRODUCTS, ROWS, Node, Shape
 from ann_accel.plan.schedule import Group, Plan
 
 LINE_BYTES = 64
@@ -18,6 +20,7 @@ PANEL_BYTES = 256  # four of the widest vectors, which is the width of a registe
 # Tile heights are multiples of a register tile's six rows, where that is possible.
 SMALL_ROW_TILE = 24  # keeps a narrow network's activations in the first-level cache
 LARGE_ROW_TILE = 96  # pays for streaming weights that the second-level cache cannot hold
+SHARD_ROW_TILE = 144  # pays for adding to the shard's sums
 CACHED_WEIGHT_BYTES = 256 << 10
 SMALL_BLOCK, LARGE_BLOCK = 16, 48  # whole vectors, for the transposed copies
 SMALL_MATRIX_HEIGHT = 256  # up to here, small blocks share the work out more evenly
@@ -49,6 +52,7 @@ class Buffer(NamedTuple):
     height: int  # allocated rows, or ROWS for a whole batch
     by_panel: bool  # otherwise row after row
     private: bool = False  # each worker has its own, which holds one tile
+    shards: int = 1  # how many such matrices lie one after another
 
     @property
     def row_stride(self) -> int:
@@ -62,24 +66,28 @@ class Buffer(NamedTuple):
             return self.columns.panel_width
         return (max_rows | 1 if self.height == ROWS else self.height) * self.row_stride
 
+    @property
+    def shard_stride(self) -> int:
+        return self.size(0) // self.shards
+
     def size(self, max_rows: int) -> int:
         if self.by_panel:
-            return self.columns.panels * self.panel_stride(max_rows)
+            return self.shards * self.columns.panels * self.panel_stride(max_rows)
         return (max_rows if self.height == ROWS else self.height) * self.row_stride
 
 
 class Layout:
     """The buffers and tiles of one plan. They depend on shapes alone, never on the workers."""
 
-    def __init__(self, plan: Plan, dtype: np.dtype[Any], vector_bytes: int) -> None:
-        self.plan, self.dtype = plan, dtype
+    def __init__(self, plan: Plan, dtype: np.dtype[Any], vector_bytes: int, shards: int) -> None:
+        self.plan, self.dtype, self.shards = plan, dtype, shards
         self.lanes = vector_bytes // dtype.itemsize
         self._panel_vectors = PANEL_BYTES // vector_bytes
-        products = [node for node in plan.nodes if node.op == "product"]
-        weights = {node.args[1] for node in products if node.by_row}
+        products = [node for node in plan.nodes if node.op in PRODUCTS]
+        weights = {node.args[1] for node in products if node.shape[0] == ROWS}
         cached = sum(np.prod(w.shape) for w in weights) * dtype.itemsize <= CACHED_WEIGHT_BYTES
-        self.row_tile = SMALL_ROW_TILE if cached else LARGE_ROW_TILE
-        self._by_panel = {node.args[1] for node in products}
+        self.row_tile = SHARD_ROW_TILE if shards else SMALL_ROW_TILE if cached else LARGE_ROW_TILE
+        self._by_panel = {node.args[-1] for node in products}
         self._by_panel -= {node.args[0] for node in products if node.detail == "aTb"}
 
         self.buffers = {node: self._whole(node, node.shape) for node in plan.state}
@@ -119,12 +127,29 @@ class Layout:
 
     def step_work(self, rows: int) -> int:
         """Estimate the vector operations in a step."""
-        work = 0
+        fixed, per_row = self._work
+        return fixed + per_row * rows
+
+    @cached_property
+    def _work(self) -> tuple[int, int]:
+        fixed = per_row = 0
         for node in self.plan.nodes:
-            height, vectors = node.extent[0], self.columns(node.extent[1]).vectors
-            depth = (node.args[0].shape[1] if node.by_row else rows) if node.op == "product" else 1
-            work += (rows if node.by_row else height) * vectors * depth
-        return work
+            if node.op in PRODUCTS:
+                depth = node.args[0].shape[1] if node.shape[0] == ROWS else node.shape[0]
+                per_row += depth * self.columns(node.shape[1]).vectors
+            elif node.by_row:
+                per_row += self.columns(node.extent[1]).vectors
+            else:
+                fixed += node.extent[0] * self.columns(node.extent[1]).vectors
+        return fixed, per_row
+
+    @cached_property
+    def rows_per_shard(self) -> float:
+        """Return how many rows hold as many vectors as the sums over them, or inf if none are."""
+        sums = [n for n in self.plan.nodes if n.op == "product" and not n.by_row]
+        rows = {arg for node in sums for arg in node.args}
+        size = sum(node.shape[0] * self.columns(node.shape[1]).vectors for node in sums)
+        return size / sum(self.columns(row.shape[1]).vectors for row in rows) if sums else math.inf
 
     def _whole(self, key: Hashable, shape: Shape) -> Buffer:
         height = ceil_divide(shape[0], self.lanes) * self.lanes  # whole squares, for transposing
@@ -135,6 +160,8 @@ class Layout:
         if node.op == "tile_sums":
             tiles = self.blocks(node.shape) * columns.panels
             return Buffer(node, self.columns(self.lanes), tiles, by_panel=True)
+        if node.op == "shard_products":
+            return self._whole(node, node.shape)._replace(shards=self.shards)
         if node.by_row:
             height = ROWS if shared else self.row_tile
             return Buffer(node, columns, height, node in self._by_panel, private=not shared)

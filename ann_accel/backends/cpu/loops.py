@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Iterator
+from functools import reduce
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -122,6 +123,8 @@ class Loop:
         for node in self._nodes:
             if node.op == "total":
                 known[node] = self._total(node.args[0])
+            elif node.op == "shard_total":
+                known[node] = self._shard_total(node.args[0], at)
             elif node.op in _REDUCTIONS:
                 reduction, total = _REDUCTIONS[node.op], accumulators[node]
                 term = self._without_padding(self._value(node.args[0], at, known), at, reduction)
@@ -166,6 +169,12 @@ class Loop:
         if self._columns.width == self._columns.panels * self._columns.panel_width:
             return term
         return term.where(self._column_numbers(at) < self._columns.width, reduction.neutral)
+
+    def _shard_total(self, pieces: Node, at: Position) -> Value:
+        layout, first = self._frame.layout, self._views[pieces].at(*at)
+        stride = layout.buffers[pieces].shard_stride
+        terms = [(first + shard * stride).load(self._lanes) for shard in range(layout.shards)]
+        return reduce(operator.add, terms)
 
     def _total(self, pieces: Node) -> Value:
         total = self._emit.variable(self._emit.value(0.0, self._frame.vector))

@@ -66,13 +66,17 @@ def _register_tile(
 def strip_module(target: Target, dtype: np.dtype[Any], vectors: int) -> ir.Module:
     """Emit the product for any number of rows and one strip of columns."""
     module, real, lanes = ir.Module(), type_of(dtype), target.vector_bytes // dtype.itemsize
-    with Function(module, "strip", [POINTER] * 3 + [INT] * 9) as emit:
-        a, b, c = (Pointer(address, real) for address in emit.arguments[:3])
-        rows, depth, add, b_stride, c_stride, *a_strides = emit.arguments[3:]
+    with Function(module, "strip", [POINTER] * 4 + [INT] * 9) as emit:
+        a, b, c, successor = (Pointer(address, real) for address in emit.arguments[:4])
+        rows, depth, add, b_stride, c_stride, *a_strides = emit.arguments[4:]
         done = emit.variable(emit.value(0))
         # Eight sums are needed to hide the latency of two multiply-add units.
         for height in (8, 4, 1) if vectors == 1 else (6, 4, 2, 1):
             with emit.loop(done.load(), rows - (height - 1), height) as row:
+                # Taking lines back from other cores is slow, so it goes on under the arithmetic.
+                with emit.loop(row, row + height) as i:
+                    for j in range(vectors):
+                        (successor + i * c_stride + j * lanes).prefetch(write=True)
                 left = Left(a + row * a_strides[0], *a_strides)
                 right, result = View(b, b_stride, 0), View(c + row * c_stride, c_stride, 0)
                 _register_tile(emit, (height, vectors), lanes, depth, left, right, result, add)
@@ -85,64 +89,71 @@ def _strip(target: Target, dtype: np.dtype[Any], vectors: int) -> MachineCode:
     return MachineCode(target, strip_module(target, dtype, vectors))
 
 
-def _panel_product(
-    frame: Frame, target: Target, size: tuple[Index, Index, int], a: Left, b: View, c: View
-) -> None:
-    """Emit c = a @ b for (rows, depth, vectors) within one panel."""
-    emit, layout, (rows, depth, vectors) = frame.emit, frame.layout, size
-    widest = target.vector_registers // 8  # leaves room for six rows of sums, b and a
-    block = DEPTH_BLOCK // a.run * a.run if isinstance(a.run, int) else DEPTH_BLOCK
-    with emit.loop(0, depth, block) as start:
-        part = emit.value(depth - start).at_most(block)
-        a_part = a.origin + start // a.run * a.run_stride
-        for first in range(0, vectors, widest):
-            strip = _strip(target, layout.dtype, min(widest, vectors - first)).address("strip")
-            operands = [
-                a_part,
-                b.at(start, 0, first * layout.lanes),
-                c.at(0, 0, first * layout.lanes),
-            ]
-            emit.call(strip, [*operands, rows, part, start, b.row_stride, c.row_stride, *a[1:]])
+class Product(NamedTuple):
+    """c = a @ b, or c += a @ b if `add` is not zero."""
+
+    a: Left
+    b: View
+    c: View
+    rows: Index
+    depth: Index
+    add: Index = 0
+    successor: View | None = None  # laid out like c, and about to be written in its stead
 
 
-def _operands(frame: Frame, node: Node, tile: Tile) -> tuple[Left, View, Index]:
-    buffers = frame.layout.buffers
-    if node.by_row:
-        a, b = node.args
-        view = frame.view(buffers[a], tile.first_row)
-        run = buffers[a].columns.panel_width if buffers[a].by_panel else DEPTH_BLOCK
-        left = Left(
-            view.origin, view.row_stride, 1, run, view.panel_stride if buffers[a].by_panel else run
-        )
-        right = frame.layout.transposed[b] if node.detail == "abT" else buffers[b]
-        return left, frame.view(right), a.shape[1]
-    if node.op == "column_sum":
+def _product(frame: Frame, node: Node, tile: Tile) -> Product:
+    layout, form = frame.layout, node.detail
+    a, b, c = (layout.buffers[n] for n in (node.args[0], node.args[-1], node))
+    if form in ("ab", "abT"):
+        rows = frame.view(a, tile.first_row)
+        runs = (a.columns.panel_width, rows.panel_stride) if a.by_panel else (DEPTH_BLOCK,) * 2
+        right = frame.view(layout.transposed[node.args[1]] if form == "abT" else b)
+        left = Left(rows.origin, rows.row_stride, 1, *runs)
+        return Product(left, right, frame.view(c, tile.first_row), tile.height, a.columns.width)
+
+    if form == "1b":
         left = Left(frame.emit.variable(frame.emit.value(1.0, frame.real)), 0, 0, DEPTH_BLOCK, 0)
     else:
-        view = frame.view(buffers[node.args[0]])
-        stride = view.row_stride
-        left = Left(view.origin + tile.first_row, 1, stride, DEPTH_BLOCK, DEPTH_BLOCK * stride)
-    return left, frame.view(buffers[node.args[-1]]), frame.of_step("counts")
+        origin = frame.view(a).origin + (0 if node.by_row else tile.first_row)
+        left = Left(origin, 1, a.row_stride, DEPTH_BLOCK, DEPTH_BLOCK * a.row_stride)
+    if node.by_row:
+        sums = frame.view(c)
+        sums = sums._replace(origin=sums.origin + tile.number * c.shard_stride)
+        return Product(left, frame.view(b), sums, node.shape[0], tile.height, tile.done)
+    reader = next(k for k in layout.plan.kernels if any(node in n.args for n in k.nodes))
+    stores = [layout.buffers[n] for n in reader.nodes if n.op == "store_state"]
+    successor = frame.view(stores[0], tile.first_row) if stores else None
+    result = frame.view(c, tile.first_row)
+    return Product(left, frame.view(b), result, tile.height, frame.of_step("counts"), 0, successor)
+
+
+def _emit_panel(frame: Frame, target: Target, product: Product, panel: Index, vectors: int) -> None:
+    emit, lanes, (a, b, c, rows, depth, add, successor) = frame.emit, frame.layout.lanes, product
+    widest = target.vector_registers // 8  # leaves room for six rows of sums, b and a
+    assert isinstance(a.run, int)
+    block = DEPTH_BLOCK // a.run * a.run
+    with emit.loop(0, emit.value(depth).at_least(1), block) as start:
+        part = emit.value(depth - start).at_most(block)
+        left = a.origin + start // a.run * a.run_stride
+        for first in range(0, vectors, widest):
+            strip = _strip(target, frame.layout.dtype, min(widest, vectors - first))
+            right = b.at(start, panel, first * lanes)
+            results = [view.at(0, panel, first * lanes) for view in (c, successor or c)]
+            sizes = [rows, part, start + add, b.row_stride, c.row_stride, *a[1:]]
+            emit.call(strip.address("strip"), [left, right, *results, *sizes])
 
 
 def emit_product(frame: Frame, target: Target, node: Node, tile: Tile) -> None:
-    """Emit one tile of a product. A column sum is the product with a row of ones."""
-    emit, columns = frame.emit, frame.layout.columns(node.shape[1])
-    a, b, depth = _operands(frame, node, tile)
-    c = frame.view(frame.layout.buffers[node], tile.first_row)
-
-    def multiply(panel: Index, vectors: int) -> None:
-        b_panel, c_panel = (view._replace(origin=view.at(0, panel)) for view in (b, c))
-        _panel_product(frame, target, (tile.height, depth, vectors), a, b_panel, c_panel)
-
-    for first, last, vectors in _panel_ranges(columns):
+    """Emit one tile's share of a product."""
+    emit, product = frame.emit, _product(frame, node, tile)
+    for first, last, vectors in _panel_ranges(frame.layout.columns(node.shape[1])):
         if tile.panel is None:
             with emit.loop(first, last) as panel:
-                multiply(panel, vectors)
+                _emit_panel(frame, target, product, panel, vectors)
         else:
             panel = emit.value(tile.panel)
             with emit.when((panel >= first) & (panel < last)):
-                multiply(panel, vectors)
+                _emit_panel(frame, target, product, panel, vectors)
 
 
 def _panel_ranges(columns: Columns) -> list[tuple[int, int, int]]:

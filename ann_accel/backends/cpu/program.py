@@ -32,6 +32,7 @@ class Signature(NamedTuple):
     state_shapes: tuple[tuple[int, ...], ...]
     sources: tuple[transfers.Source, ...]
     n_scalars: int
+    shards: int = 0  # that sums over the batch are taken in; 0 if they are taken whole
 
 
 class Program(NamedTuple):
@@ -53,10 +54,16 @@ def _compile(signature: Signature) -> Program:
     return Program(layout, slots, code, code.address("run"))
 
 
+@lru_cache(CACHED_PROGRAMS)
+def lay_out(signature: Signature) -> Layout:
+    target, function, dtype, shapes, sources, n_scalars, shards = signature
+    recorded = trace(function, dtype, shapes, [s.width for s in sources], n_scalars, shards > 0)
+    return Layout(schedule(*recorded), dtype, target.vector_bytes, shards)
+
+
 def generate(signature: Signature) -> tuple[Layout, Slots, ir.Module]:
-    target, function, dtype, state_shapes, sources, n_scalars = signature
-    plan = schedule(*trace(function, dtype, state_shapes, [s.width for s in sources], n_scalars))
-    layout, slots, module = Layout(plan, dtype, target.vector_bytes), Slots(), ir.Module()
+    layout, slots, module = lay_out(signature), Slots(), ir.Module()
+    plan, target = layout.plan, signature.target
     for s, stage in enumerate(plan.stages):
         for g, group in enumerate(stage):
             with Function(module, f"group.{s}.{g}", [POINTER, INT]) as emit:
@@ -79,16 +86,18 @@ def generate(signature: Signature) -> tuple[Layout, Slots, ir.Module]:
 
 
 def _row_tiles(frame: Frame) -> Iterator[Tile]:
-    """Yield inside a loop over the tiles of this worker's share of the batch."""
-    rows, worker, workers = (
-        frame.of_step("counts"),
-        frame.integer("worker"),
-        frame.integer("workers"),
-    )
-    pairs = (rows + 1) // 2  # A single leftover row is the slowest register tile.
-    first, last = ((pairs * w // workers * 2).at_most(rows) for w in (worker, worker + 1))
-    with frame.emit.loop(first, last, frame.layout.row_tile) as row:
-        yield Tile(row, (last - row).at_most(frame.layout.row_tile), None)
+    """Yield inside a loop over the tiles of this worker's shards of the batch."""
+    emit, layout, rows = frame.emit, frame.layout, frame.of_step("counts")
+    worker, workers = frame.integer("worker"), frame.integer("workers")
+    shards = layout.shards or workers
+    with emit.loop(shards * worker // workers, shards * (worker + 1) // workers) as shard:
+        pairs = (rows + 1) // 2  # A single leftover row is the slowest register tile.
+        first, last = ((pairs * s // shards * 2).at_most(rows) for s in (shard, shard + 1))
+        # An empty shard still has one tile, which clears its sums.
+        with emit.loop(first, last.at_least(first + 1), layout.row_tile) as row:
+            height = (last - row).at_most(layout.row_tile)
+            ahead = height.where(row + height < last, rows + first - row)
+            yield Tile(row, height, None, shard, row - first, ahead)
 
 
 def _block_tiles(frame: Frame, group: Group) -> Iterator[Tile]:

@@ -1,7 +1,8 @@
 """Runs a job as compiled code: owns its buffers, deals out its tiles and makes the native calls."""
 
+import time
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -9,16 +10,15 @@ from numpy.typing import NDArray
 
 from ann_accel.backends.cpu.frame import CALL_SLOTS
 from ann_accel.backends.cpu.layout import LINE_BYTES, Buffer, ceil_divide
-from ann_accel.backends.cpu.program import Signature, compile_program
+from ann_accel.backends.cpu.program import Signature, compile_program, lay_out
+from ann_accel.backends.cpu.staffing import Staffing, most_threads, shards_for
 from ann_accel.backends.cpu.target import host
-from ann_accel.backends.cpu.team import Team, usable_threads
+from ann_accel.backends.cpu.team import Team
 from ann_accel.backends.cpu.transfers import Source, source_slots
 from ann_accel.backends.interface import Job, Steps
 
-# Work is counted in vector operations, of which a core does a few billion a second.
-WORK_PER_THREAD = 20_000  # in a step; with less, a thread costs more in barriers than it saves
-WORK_PER_CALL = 30_000_000  # for each thread; Ctrl-C is answered between native calls
-STEP_OVERHEAD = 2_000
+# In vector operations for each thread: about 4 ms. Ctrl-C is answered between native calls.
+WORK_PER_CALL, STEP_OVERHEAD = 20_000_000, 2_000
 PAGE_BYTES = 4096
 
 
@@ -27,23 +27,36 @@ class CompiledRunner:
         dtype, shapes = job.state[0].dtype, tuple(array.shape for array in job.state)
         sources = tuple(Source.of(array) for array in job.data)
         signature = Signature(host(), job.function, dtype, shapes, sources, job.n_scalars)
+        signature = signature._replace(shards=shards_for(lay_out(signature), job.max_rows))
         self._job, self._program = job, compile_program(signature)
         self._layout = self._program.layout
 
-        work = self._layout.step_work(job.max_rows)
-        workers = max(1, work // WORK_PER_THREAD)
-        workers = min(workers, usable_threads(n_threads)) if workers > 1 else 1
-        self._steps_per_call = max(1, WORK_PER_CALL // (work // workers + STEP_OVERHEAD))
+        most = most_threads(self._layout, job.max_rows, n_threads)
+        self._staffing = Staffing(most)
+        self._team: Team | None = None
+        self._step_work = self._layout.step_work(job.max_rows)
         # Each table ends in padding, so that no two share a cache line.
-        self._tables = np.zeros((workers, len(self._program.slots) + 16), np.int64)
-        self.team = Team(self._program.entry, self._tables)
-        self._set({"workers": workers, "worker": np.arange(workers)})
-        self._set({"team": self.team.address, "max_rows": job.max_rows})
+        self._tables = np.zeros((most, len(self._program.slots) + 16), np.int64)
+        self._set({"worker": np.arange(most), "max_rows": job.max_rows})
         for index, array in enumerate(job.data):
             self._set(source_slots(index, array))
-        self._deal_tiles(workers)
-        self._memory = self._allocate(workers)
+        self._memory = self._allocate(most)
         self.write(job.state)
+
+    def close(self) -> None:
+        if self._team:
+            self._team.disband()
+            self._team = None
+
+    def _staffed_team(self) -> Team:
+        workers = self._staffing.threads
+        if not self._team or self._team.size != workers:
+            self.close()
+            self._deal_tiles(workers)
+            self._team = Team(self._program.entry, self._tables[:workers])
+            self._set({"workers": workers, "team": self._team.address})
+            self._team.start()
+        return self._team
 
     def _set(self, entries: dict[Any, Any]) -> None:
         for key, value in entries.items():
@@ -58,7 +71,7 @@ class CompiledRunner:
             total, before = sum(cost.sum() for cost in costs), 0
             for group, cost in zip(groups, costs, strict=True):
                 owners = (before + cost.cumsum() - cost / 2) * workers // total
-                bounds = owners.searchsorted(np.arange(workers + 1))
+                bounds = owners.searchsorted(np.arange(len(self._tables) + 1))
                 self._set({("first_tile", group): bounds[:-1], ("last_tile", group): bounds[1:]})
                 before += cost.sum()
 
@@ -112,15 +125,22 @@ class CompiledRunner:
 
     def run(self, steps: Steps) -> NDArray[Any]:
         order, starts, counts, scalars = self._checked(steps)
-        node, n_steps, positions = self._layout.plan.output, len(starts), counts.cumsum() - counts
-        shape = (int(counts.sum()), node.shape[1]) if node.by_row else (n_steps,)
+        node, n_steps, ends = self._layout.plan.output, len(starts), counts.cumsum()
+        positions = ends - counts
+        shape = (int(ends[-1]), node.shape[1]) if node.by_row else (n_steps,)
         output = np.empty(shape, self._layout.dtype)
         arrays = (order, starts, counts, positions, scalars, output)
         addresses = [0 if array is None else array.ctypes.data for array in arrays]
-        for first in range(0, n_steps, self._steps_per_call):
-            last = min(first + self._steps_per_call, n_steps)
-            self._tables[:, : len(CALL_SLOTS)] = (first, last, *addresses)
-            self.team.run()
+        last, last_position = 0, int((starts + counts).max()) - 1
+        while (first := last) < n_steps:
+            team = self._staffed_team()
+            length = WORK_PER_CALL // (self._step_work // team.size + STEP_OVERHEAD)
+            last = min(first + max(1, length), n_steps)
+            self._tables[:, : len(CALL_SLOTS)] = (first, last, last_position, *addresses)
+            start = time.perf_counter()
+            team.run()
+            rows = int(ends[last - 1] - positions[first])
+            self._staffing.report(time.perf_counter() - start, rows, last - first)
         return output
 
     def _checked(self, steps: Steps) -> Steps:
@@ -140,11 +160,5 @@ class CompiledRunner:
         return Steps(order, starts, counts, np.ascontiguousarray(steps.scalars, np.float64))
 
 
-@contextmanager
-def load(n_threads: int | None, job: Job) -> Iterator[CompiledRunner]:
-    runner = CompiledRunner(job, n_threads)
-    try:
-        runner.team.start()
-        yield runner
-    finally:
-        runner.team.disband()
+def load(n_threads: int | None, job: Job) -> closing[CompiledRunner]:
+    return closing(CompiledRunner(job, n_threads))

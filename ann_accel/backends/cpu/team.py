@@ -5,12 +5,11 @@ A waiting worker spins briefly and then sleeps on one of Python's own portable l
 """
 
 import ctypes
-import os
 import threading
+import weakref
 from functools import cache
 from typing import Any
 
-import joblib
 import numpy as np
 from llvmlite import ir
 from numpy.typing import NDArray
@@ -29,17 +28,6 @@ _DISBANDED = 1 << 60  # added to the arrivals, which opens every barrier for goo
 _allocate_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
 _free_lock = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyThread_free_lock", ctypes.pythonapi))
 _native = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
-
-
-_cores = cache(lambda: joblib.cpu_count(only_physical_cores=True))
-
-
-def usable_threads(n_threads: int | None) -> int:
-    """Return how many threads may spin: joblib tells its workers through OMP_NUM_THREADS."""
-    limit = os.environ.get("OMP_NUM_THREADS", "")
-    return min(
-        n_threads or (int(limit) if limit.isdecimal() else 0) or _cores(), joblib.cpu_count()
-    )
 
 
 def _atomic(operation: str, place: Pointer, value: int) -> Value:
@@ -140,27 +128,29 @@ class Team:
         self._members = self._control[_MEMBERS:].reshape(len(tables), _MEMBER_WORDS)
         self._members[:, _TABLE] = [table.ctypes.data for table in tables]
         self._helpers: list[threading.Thread] = []
-        self.address = self._control.ctypes.data
+        self.address, self.size = self._control.ctypes.data, len(tables)
+        # Looked up now, so that helpers never compile and disbanding cannot fail.
+        self._serve, self._work, self._disband = map(_function, ("serve", "work", "disband"))
 
     def start(self) -> None:
-        for worker in range(len(self._members)):
+        for worker in range(self.size):
             # A new lock is free, so a worker's first sleep ends at once and it looks again.
-            self._members[worker, _LOCK] = _allocate_lock()
-        for worker in range(1, len(self._members)):
-            helper = threading.Thread(target=self._serve, args=(worker,), daemon=True)
+            self._members[worker, _LOCK] = lock = _allocate_lock()
+            # Helpers hold the team, so the locks outlive even one that an interrupt left unjoined.
+            weakref.finalize(self, _free_lock, lock).atexit = False
+        for worker in range(1, self.size):
+            helper = threading.Thread(target=self._help, args=(worker,), daemon=True)
             helper.start()
             self._helpers.append(helper)
 
-    def _serve(self, worker: int) -> None:
-        _function("serve")(self.address, worker)
+    def _help(self, worker: int) -> None:
+        self._serve(self.address, worker)
 
     def run(self) -> None:
         """Have every worker call the entry with its table, and wait for them all."""
-        _function("work")(self.address, 0)
+        self._work(self.address, 0)
 
     def disband(self) -> None:
-        _function("disband")(self.address, 0)
+        self._disband(self.address, 0)
         for helper in self._helpers:
             helper.join()
-        for lock in self._members[:, _LOCK].tolist():
-            _free_lock(lock)

@@ -10,9 +10,11 @@ from llvmlite import ir
 
 from ann_accel.backends.cpu.emit import BYTE, INT, POINTER, Function, Index, Pointer, Value, type_of
 from ann_accel.backends.cpu.frame import Frame, Tile, View
-from ann_accel.backends.cpu.layout import Columns
+from ann_accel.backends.cpu.layout import LINE_BYTES, Columns
 from ann_accel.backends.cpu.target import MachineCode, Target
 from ann_accel.plan.graph import Node
+
+PREFETCHED_BYTES = 512  # of each row of the next tile; the processor follows longer rows itself
 
 
 class Source(NamedTuple):
@@ -62,15 +64,13 @@ def _pieces(emit: Function, columns: Columns) -> Iterator[tuple[Index, int]]:
         yield columns.width - rest, rest
 
 
-def _data_rows(frame: Frame, tile: Tile) -> Iterator[tuple[Index, Value]]:
-    """Yield (row of the tile, row of the data) inside a loop over the tile."""
-    emit, first = frame.emit, frame.of_step("starts") + tile.first_row
-    shuffled, order = frame.integer("order").not_equal(0), frame.array("order", INT)
-    with emit.loop(0, tile.height) as row:
-        index = emit.variable(first + row)
-        with emit.when(shuffled):
-            index.store((order + index.load()).load())
-        yield row, index.load()
+def _data_row(frame: Frame, tile: Tile, row: Index) -> Value:
+    """Return the data's row for a row of the tile, or for one past it."""
+    position = frame.of_step("starts") + tile.first_row + row
+    index = frame.emit.variable(position.at_most(frame.integer("last_position")))
+    with frame.emit.when(frame.integer("order").not_equal(0)):
+        index.store((frame.array("order", INT) + index.load()).load())
+    return index.load()
 
 
 def emit_gather(frame: Frame, node: Node, source: Source, tile: Tile) -> None:
@@ -81,9 +81,13 @@ def emit_gather(frame: Frame, node: Node, source: Source, tile: Tile) -> None:
     view, columns = frame.view(buffer, tile.first_row), buffer.columns
     data = frame.array(("data", node.detail), BYTE)
     row_stride, column_stride = (frame.integer((name, node.detail)) for name in ("row", "column"))
-    for row, index in _data_rows(frame, tile):
+    with emit.loop(0, tile.height) as row:
+        index, coming = (_data_row(frame, tile, row + ahead) for ahead in (0, tile.ahead))
         start = data + index * row_stride
         if source.adjacent:
+            size = min(source.width * source.dtype.itemsize, PREFETCHED_BYTES)
+            for offset in sorted({*range(0, size, LINE_BYTES), size - 1}):
+                (data + coming * row_stride + offset).prefetch()
             for column, count in _pieces(emit, columns):
                 numbers = (start.to(element) + column).load(count)
                 numbers = numbers.shuffle([min(i, count) for i in range(columns.lanes)])
@@ -106,7 +110,8 @@ def _emit_sparse_gather(frame: Frame, node: Node, source: Source, tile: Tile) ->
             ("data", "indptr", "indices"), (source.dtype, *source.index_dtypes), strict=True
         )
     )
-    for row, index in _data_rows(frame, tile):
+    with emit.loop(0, tile.height) as row:
+        index = _data_row(frame, tile, row)
         with emit.loop(0, columns.width, columns.lanes) as column:
             _column(view, columns, row, column).store(emit.value(0.0, frame.vector))
         first, last = ((indptr + index + end).load().convert("sext", INT) for end in (0, 1))

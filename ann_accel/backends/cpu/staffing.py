@@ -1,0 +1,84 @@
+"""How many threads work on a job. Results never depend on it, so it may follow the clock."""
+
+import os
+from functools import cache
+
+import joblib
+
+from ann_accel.backends.cpu.layout import Layout
+
+# Work is counted in vector operations, of which a core does a few billion a second.
+WORK_PER_THREAD = 12_000  # in a step; with less, a thread costs more in barriers than it saves
+FEWEST_SHARD_ROWS = 16
+# Shards pay while their sums are not much larger than their rows, and the layers are so narrow
+# that moving rows between cores is a real part of the cost.
+SHARD_ADVANTAGE, NARROW_ROWS = 1.6, 128
+
+WINDOW_SECONDS = 0.002  # the shortest time that is measured
+FIRST_TRIAL_SECONDS = 0.01
+TRIAL_SHARE = 0.005  # of the time that may be lost to trying a worse number of threads
+LONG_STEP_SECONDS = 0.002  # beside which waiting for other threads costs nothing
+CLEAR_GAIN = 1.05
+
+
+@cache
+def _cores(physical: bool) -> int:
+    """Count the cores that affinity and container quotas leave to this process."""
+    return joblib.cpu_count(only_physical_cores=physical)
+
+
+def most_threads(layout: Layout, rows: int, n_threads: int | None) -> int:
+    useful = layout.shards or layout.step_work(rows) // WORK_PER_THREAD
+    if useful < 2:
+        return 1
+    limit = os.environ.get("OMP_NUM_THREADS", "")  # how joblib shares cores among its workers
+    allowed = n_threads or (int(limit) if limit.isdecimal() else 0) or _cores(physical=True)
+    return min(useful, allowed, _cores(physical=False))
+
+
+def shards_for(layout: Layout, rows: int) -> int:
+    """Return how many shards to take the sums over a batch in, or 0 to take them whole.
+
+    This changes the rounding, so it depends on the shapes and the machine, but not on n_threads.
+    """
+    shards = min(layout.step_work(rows) // WORK_PER_THREAD, rows // FEWEST_SHARD_ROWS)
+    if shards < 2 or layout.rows_per_shard > NARROW_ROWS:
+        return 0
+    shards = min(shards, max(2, _cores(physical=True)))
+    return shards if rows * SHARD_ADVANTAGE >= shards * layout.rows_per_shard else 0
+
+
+class Staffing:
+    """Now and then tries half or twice as many threads, and keeps whichever is faster.
+
+    Short steps run faster on fewer threads when the machine is busy or its cores are far apart.
+    """
+
+    def __init__(self, most: int) -> None:
+        self.threads = self._most = most
+        self._seconds, self._rows = 0.0, 0
+        self._until_trial, self._try_more = FIRST_TRIAL_SECONDS, False
+        self._incumbent: tuple[int, float] | None = None  # during a trial: threads, seconds a row
+
+    def report(self, seconds: float, rows: int, steps: int) -> None:
+        """Note how long a call took. This may change `threads`."""
+        if self._most == 1:
+            return
+        self._seconds, self._rows = self._seconds + seconds, self._rows + rows
+        if self._seconds < WINDOW_SECONDS:
+            return
+        pace = self._seconds / self._rows
+        self._until_trial -= self._seconds
+        if self._incumbent:
+            threads, old_pace = self._incumbent
+            if pace * CLEAR_GAIN > old_pace:
+                self.threads, self._try_more = threads, not self._try_more
+            lost = max(pace - old_pace, 0.0) * self._rows
+            self._incumbent, self._until_trial = None, max(lost / TRIAL_SHARE, FIRST_TRIAL_SECONDS)
+        elif self._until_trial <= 0 and (seconds < steps * LONG_STEP_SECONDS or self.threads == 1):
+            self._incumbent = self.threads, pace
+            self._try_more = self.threads == 1 or (self._try_more and self.threads < self._most)
+            self.threads = (
+                min(2 * self.threads, self._most) if self._try_more else self.threads // 2
+            )
+        self._seconds, self._rows = 0.0, 0
