@@ -3,13 +3,14 @@
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from threadpoolctl import ThreadpoolController
 
+from ann_accel.backends import blas
 from ann_accel.backends.interface import Job, Steps
 
 
@@ -22,7 +23,13 @@ class Library(NamedTuple):
     take: Callable[[Any, Any], Any] = operator.getitem  # rows, by an index array or a slice
 
 
-NUMPY = Library(np, upload=lambda array: array, download=np.asarray)
+# NumPy's own namespace, less the Python wrappers that cost more than a small array's arithmetic.
+_DIRECT = {
+    "sum": partial(np.add.reduce, axis=None),
+    "max": partial(np.maximum.reduce, axis=None),
+    "astype": np.ndarray.astype,
+}
+NUMPY = Library(SimpleNamespace(**vars(np) | _DIRECT), upload=lambda a: a, download=np.asarray)
 
 
 class EagerRunner:
@@ -40,10 +47,10 @@ class EagerRunner:
         xp = self._library.xp
         outputs = self._outputs(steps)
         first = next(outputs)
+        if len(steps.counts) == 1:
+            return np.atleast_1d(self._library.download(first))
         if first.ndim == 0:
             return self._library.download(xp.stack([first, *outputs]))
-        if len(steps.counts) == 1:
-            return self._library.download(first)
         joined = xp.empty(
             (int(steps.counts.sum()), first.shape[1]), dtype=self._dtype, device=first.device
         )
@@ -77,14 +84,11 @@ class EagerRunner:
         self._progress = (self._progress[0], [self._library.upload(array) for array in state])
 
 
-_thread_pools = cache(ThreadpoolController)
-
-
 @contextmanager
 def load(library: Library, n_threads: int | None, job: Job) -> Iterator[EagerRunner]:
     with ExitStack() as stack:
         # Overflow is no event here: formulas rely on it, and callers look for divergence.
         stack.enter_context(np.errstate(all="ignore"))
         if n_threads is not None:
-            stack.enter_context(_thread_pools().limit(limits=n_threads, user_api="blas"))
+            stack.enter_context(blas.limited(n_threads))
         yield EagerRunner(library, job)

@@ -259,7 +259,11 @@ class BaseMLP(BaseEstimator, metaclass=ABCMeta):
         dtype = self._dtype(np.result_type(X.dtype, np.asarray(self.coefs_[0]).dtype))
         function = Predict(ACTIVATIONS[self.activation], readout)
         return passes.predict(
-            self._backend(), function, self._parameters(dtype), for_precision(X, dtype)
+            self._backend(),
+            function,
+            self._parameters(dtype),
+            for_precision(X, dtype),
+            getattr(self, "t_", 0),
         )
 
     def as_problem(self, X: Any, y: Any, sample_weight: Any = None) -> tuple[Problem, Parameters]:

@@ -84,9 +84,9 @@ class EpochLoop:
             TRAINING,
             parameters,
             problem.X,
-            settings.batch_size,
             rows,
             memory.samples,
+            settings.batch_size,
         )
         state, n_scalars = parameters + memory.moments, 2 + len(settings.rule.settings(1, 0, 0))
         job = Job(Train(problem.model, optimizer), state, problem.data, n_scalars, step_rows)

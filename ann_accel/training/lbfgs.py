@@ -1,17 +1,21 @@
 """Full-batch training with SciPy's L-BFGS, on the backend's gradient."""
 
 import math
+from contextlib import nullcontext
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 import scipy.optimize
 from numpy.typing import NDArray
 
+from ann_accel.backends import blas
 from ann_accel.training.passes import objective
 from ann_accel.training.problem import Parameters, Problem, all_finite
 from ann_accel.training.record import Record, divergence
 
 LIKELY_ITERATIONS = 100
+THREADED_MULTIPLY_ADDS = 250_000  # A smaller forward pass runs on one thread anyway.
 
 
 def minimize(
@@ -19,14 +23,14 @@ def minimize(
 ) -> float:
     """Train `record.parameters`, and return their cost."""
     start = record.parameters
-    ends = np.cumsum([array.size for array in start])[:-1]
+    pieces = list(pairwise(accumulate((array.size for array in start), initial=0)))
 
     def packed(arrays: Parameters) -> NDArray[np.float64]:
         return np.concatenate([array.ravel() for array in arrays], dtype=np.float64)
 
     def unpacked(vector: NDArray[np.float64]) -> Parameters:
-        pieces = zip(np.split(vector, ends), start, strict=True)
-        return [piece.reshape(like.shape).astype(like.dtype) for piece, like in pieces]
+        own = vector.astype(start[0].dtype)  # SciPy reuses its vector.
+        return [own[i:j].reshape(like.shape) for (i, j), like in zip(pieces, start, strict=True)]
 
     def accept(intermediate_result: Any) -> None:
         record.parameters = unpacked(intermediate_result.x)
@@ -34,7 +38,12 @@ def minimize(
         if verbose:
             print(f"Iteration {len(record.losses)}, loss = {record.losses[-1]:.8f}")
 
-    with objective(problem, start, min(max_iter, max_fun, LIKELY_ITERATIONS)) as cost_and_gradient:
+    # SciPy ships a BLAS of its own, whose idle threads would spin on the gradient's cores.
+    threaded = pieces[-1][1] * len(problem.y) > THREADED_MULTIPLY_ADDS
+    with (
+        blas.limited(1, "scipy") if threaded else nullcontext(),
+        objective(problem, start, min(max_iter, max_fun, LIKELY_ITERATIONS)) as cost_and_gradient,
+    ):
 
         def evaluate(vector: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:
             cost, gradient = cost_and_gradient(unpacked(vector))

@@ -28,10 +28,13 @@ def predictor(
     X: Any,
     rows: NDArray[np.int64] | None = None,
     calls: int = 1,
+    trained_rows: int = 0,
 ) -> Iterator[Callable[..., NDArray[Any]]]:
     """Yield a function that predicts some rows of X, with new parameters if it is given any."""
     n_rows = X.shape[0] if rows is None else len(rows)
-    load, step_rows = size_job(backend, PREDICTING, parameters, X, n_rows, n_rows * calls)
+    load, step_rows = size_job(
+        backend, PREDICTING, parameters, X, n_rows * calls, trained_rows * TRAINING.products
+    )
     starts, counts = consecutive(n_rows, step_rows)
     with load(Job(function, parameters, [X], 0, step_rows)) as runner:
 
@@ -43,8 +46,10 @@ def predictor(
         yield outputs
 
 
-def predict(backend: Backend, function: Predict, parameters: Parameters, X: Any) -> NDArray[Any]:
-    with predictor(backend, function, parameters, X) as outputs:
+def predict(
+    backend: Backend, function: Predict, parameters: Parameters, X: Any, trained_rows: int = 0
+) -> NDArray[Any]:
+    with predictor(backend, function, parameters, X, trained_rows=trained_rows) as outputs:
         return outputs()
 
 
@@ -54,7 +59,7 @@ def objective(
 ) -> Iterator[Callable[[Parameters], tuple[float, Parameters]]]:
     """Yield a function from parameters to the cost over all rows and its gradient."""
     n_rows, zeros = len(problem.y), zeros_like(parameters)
-    load, rows = size_job(problem.backend, TRAINING, parameters, problem.X, n_rows, n_rows * calls)
+    load, rows = size_job(problem.backend, TRAINING, parameters, problem.X, n_rows * calls)
     starts, counts = consecutive(n_rows, rows)
     total = n_rows if problem.weight is None else problem.weight.sum(dtype=np.float64)
     scalars = np.zeros((len(starts), 2))

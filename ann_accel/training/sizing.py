@@ -16,24 +16,26 @@ STEP_MULTIPLY_ADDS = 2 << 30  # in the forward pass
 STEP_ACTIVATIONS = 8 << 20
 FEWEST_STEP_ROWS, MOST_STEP_ROWS = 256, 2048
 CUDA_STEP_FACTOR = 32
+EAGER_CHUNK_BYTES = 192 << 10  # in one temporary array; larger ones miss the cache
 
-# Rough costs in seconds on a current desktop core. Only their ratios matter.
-COMPILING, LOADING = 0.2, 200e-6
-EAGER_MULTIPLY_ADD, SPARSE_MULTIPLY_ADD, COMPILED_MULTIPLY_ADD = 15e-12, 250e-12, 6e-12
-LOADING_WEIGHT = 1.5e-9
+# Rough costs in seconds, for four-byte numbers on a current processor. Only their ratios matter.
+EAGER_MULTIPLY_ADD, SPARSE_MULTIPLY_ADD, COMPILED_MULTIPLY_ADD = 15e-12, 150e-12, 8e-12
+LOADING_WEIGHT = 1e-9
 
 
 class Costs(NamedTuple):
-    """What eager execution spends on a kind of step."""
+    """What compiling a kind of step costs, and what it saves over eager execution."""
 
+    compiling: float
+    least_saving: float  # in one call, to be worth loading the weights and starting threads
     products: int  # for each layer
     per_layer: float
     per_unit: float  # for each row
     per_weight: float
 
 
-PREDICTING = Costs(products=1, per_layer=5e-6, per_unit=1e-9, per_weight=0.0)
-TRAINING = Costs(products=3, per_layer=30e-6, per_unit=2e-9, per_weight=4e-9)
+PREDICTING = Costs(0.15, 2e-3, products=1, per_layer=5e-6, per_unit=1e-9, per_weight=0.0)
+TRAINING = Costs(0.3, 1e-3, products=3, per_layer=30e-6, per_unit=2e-9, per_weight=2.5e-9)
 
 
 class Sizing(NamedTuple):
@@ -46,32 +48,41 @@ def size_job(
     costs: Costs,
     parameters: Parameters,
     X: Any,
-    batch_size: int,
     total_rows: int,
     earlier_rows: int = 0,
+    batch_size: int | None = None,
 ) -> Sizing:
     """Size a job that is likely to pass `total_rows` rows through the network.
 
-    Rows from earlier calls count towards compiling, so a long series of short calls is fast too.
+    The rows that a model has already been trained on count towards the cost of compiling, so a
+    long series of short calls is fast too. Without a `batch_size`, any cut of the rows will do.
     """
-    weights, units = sum(w.size for w in parameters[::2]), sum(b.size for b in parameters[1::2])
-    multiply_adds, width, products = weights, units + X.shape[1], weights * EAGER_MULTIPLY_ADD
-    if scipy.sparse.issparse(X):
-        dense, sparse = weights - parameters[0].size, X.nnz * parameters[1].size // X.shape[0]
-        multiply_adds, width = dense + sparse + 1, units
-        products = dense * EAGER_MULTIPLY_ADD + sparse * SPARSE_MULTIPLY_ADD
-    per_step = len(parameters) // 2 * costs.per_layer + weights * costs.per_weight
-    saved_per_row = (
-        costs.products * (products - weights * COMPILED_MULTIPLY_ADD)
-        + units * costs.per_unit
-        + per_step / min(batch_size, MOST_STEP_ROWS)
-    )
+    itemsize, sparse = parameters[0].itemsize, scipy.sparse.issparse(X)
+    widths = [bias.size for bias in parameters[1::2]]
+    weights = sum(array.size for array in parameters[::2])
+    dense = weights - sparse * parameters[0].size
+    scattered = X.nnz * widths[0] // X.shape[0] + 1 if sparse else 0
+
+    products = dense * EAGER_MULTIPLY_ADD + scattered * SPARSE_MULTIPLY_ADD
+    per_row = costs.products * (products - weights * COMPILED_MULTIPLY_ADD)
+    per_row += sum(widths) * costs.per_unit
+    per_step = len(widths) * costs.per_layer + weights * costs.per_weight * itemsize / 4
+    saved = per_row * itemsize / 4 + per_step / min(batch_size or X.shape[0], MOST_STEP_ROWS)
     compiles = backend.compiles(
-        saved_per_row * total_rows > LOADING + weights * LOADING_WEIGHT
-        and saved_per_row * (total_rows + earlier_rows) > COMPILING
+        saved * total_rows > costs.least_saving + weights * LOADING_WEIGHT
+        and saved * (total_rows + earlier_rows) > costs.compiling
     )
-    if compiles:  # Compiled code spreads a batch of sparse rows out.
-        multiply_adds, width = weights, units + X.shape[1]
-    rows = min(STEP_MULTIPLY_ADDS // multiply_adds, STEP_ACTIVATIONS // width, MOST_STEP_ROWS)
-    rows = max(rows, FEWEST_STEP_ROWS) * (CUDA_STEP_FACTOR if backend.name == "cuda" else 1)
-    return Sizing(backend.loader(compiles), min(rows, batch_size))
+
+    stays_sparse = sparse and not compiles  # Compiled code spreads each batch out.
+    rows = min(
+        STEP_MULTIPLY_ADDS // (dense + scattered if stays_sparse else weights),
+        STEP_ACTIVATIONS // (sum(widths) + (0 if stays_sparse else X.shape[1])),
+        MOST_STEP_ROWS,
+    )
+    if backend.name == "cuda":
+        rows *= CUDA_STEP_FACTOR
+    elif not (compiles or sparse or batch_size):
+        rows = min(rows, EAGER_CHUNK_BYTES // (max(widths) * itemsize))
+    return Sizing(
+        backend.loader(compiles), min(max(rows, FEWEST_STEP_ROWS), batch_size or X.shape[0])
+    )
