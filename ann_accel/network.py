@@ -72,9 +72,9 @@ class Network:
         self.backend, self.jit, self.n_threads = backend, jit, n_threads
         self.costs: list[float] = []
         model, _ = self._model(), self._backend()
-        if all(isinstance(size, Integral) for size in layers):
-            if len(layers) < 2 or min(layers) < 1:
-                raise ValueError(f"layers needs two or more positive sizes, not {layers}.")
+        if all(np.isscalar(size) for size in layers):
+            if len(layers) < 2 or not all(isinstance(n, Integral) and int(n) > 0 for n in layers):
+                raise ValueError(f"layers needs two or more whole, positive sizes, not {layers}.")
             sizes, random = [int(size) for size in layers], check_random_state(random_state)
             self.thetas = _thetas(
                 initial_parameters(sizes, model.activation, random, _FLOAT64, "layers")
@@ -82,6 +82,8 @@ class Network:
         else:
             self.thetas = list(layers)
             self.thetas = _thetas(self._parameters())
+        if model.loss.output == "softmax" and self.sizes[-1] == 1:
+            raise ValueError('A softmax over one output is always 1. Use loss="one_vs_all".')
 
     def __repr__(self) -> str:
         return f"Network({self.sizes}, activation={self.activation!r}, loss={self.loss!r})"

@@ -2,6 +2,7 @@
 
 from functools import cache, partial
 from importlib.util import find_spec
+from numbers import Integral
 from typing import NamedTuple
 
 from ann_accel.backends import cuda, eager
@@ -51,6 +52,10 @@ def select(name: str, jit: bool | str = "auto", n_threads: int | None = None) ->
     """Return the named backend, or raise an error that says what it lacks."""
     if name not in BACKENDS:
         raise ValueError(f"backend must be one of {BACKENDS}, not {name!r}.")
+    if jit not in (True, False, "auto"):
+        raise ValueError(f'jit must be True, False or "auto", not {jit!r}.')
+    if not (n_threads is None or (isinstance(n_threads, Integral) and n_threads > 0)):
+        raise ValueError(f"n_threads must be a positive whole number or None, not {n_threads!r}.")
     must_compile = jit != "auto" and bool(jit)
     if name == "cpu" or (name == "auto" and (must_compile or _cuda_obstacle())):
         if must_compile and not _has_compiler():

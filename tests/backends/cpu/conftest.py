@@ -1,0 +1,19 @@
+import pytest
+
+from ann_accel.backends.cpu import runner
+from ann_accel.backends.cpu.target import host
+
+NARROWER = {"avx2": ("haswell", "+avx,+avx2,+fma"), "sse2": ("x86-64", "+sse2")}
+
+
+@pytest.fixture(params=["host", *NARROWER])
+def target(request, monkeypatch):
+    """Generate code for this processor, and for the narrower ones whose code it can run."""
+    chosen = host()
+    if request.param != "host":
+        cpu, features = NARROWER[request.param]
+        if not set(features.split(",")) <= set(chosen.features.split(",")):
+            pytest.skip(f"this processor has no {request.param}")
+        chosen = chosen._replace(cpu=cpu, features=features)
+    monkeypatch.setattr(runner, "host", lambda: chosen)
+    return chosen

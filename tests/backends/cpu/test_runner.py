@@ -1,0 +1,102 @@
+import threading
+
+import numpy as np
+import pytest
+from llvmlite import binding as llvm
+
+from ann_accel import MLPClassifier
+from ann_accel.backends.cpu import products, program, runner, staffing, team, transfers
+from ann_accel.backends.cpu.target import Target
+from ann_accel.backends.interface import Job, Steps
+from ann_accel.core.activations import ACTIVATIONS
+from ann_accel.core.losses import LOSSES
+from ann_accel.core.multilayer import Model
+from ann_accel.core.steps import Accumulate
+
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+X = np.random.default_rng(0).normal(size=(600, 40))
+y = X[:, :3].argmax(axis=1)
+SHAPES = ((40, 70), (70,), (70, 3), (3,)) * 2
+FUNCTION = Accumulate(Model(ACTIVATIONS["tanh"], LOSSES["log_loss"]))
+JOB = Job(FUNCTION, [np.zeros(shape) for shape in SHAPES], [X, y[:, None]], 2, 200)
+SOURCES = tuple(map(transfers.Source.of, JOB.data))
+SIGNATURE = program.Signature(runner.host(), FUNCTION, X.dtype, SHAPES, SOURCES, 2)
+STEPS = Steps(None, np.array([0]), np.array([200]), np.ones((1, 2)))
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"order": np.full(200, 600)},
+        {"order": np.full(200, -1)},
+        {"order": np.arange(199)},
+        {"starts": np.array([401])},
+        {"starts": np.array([-1])},
+        {"counts": np.array([201])},
+        {"scalars": np.ones((1, 1))},
+    ],
+)
+def test_bad_steps_never_reach_native_code(wrong):
+    with runner.load(None, JOB) as running, pytest.raises(IndexError):
+        running.run(STEPS._replace(**wrong))
+
+
+def test_helpers_end_with_the_job(monkeypatch):
+    monkeypatch.setattr(runner, "most_threads", lambda *_: 3)
+    before = threading.active_count()
+    with runner.load(None, JOB) as running:
+        running.run(STEPS)
+        assert threading.active_count() == before + 2
+    assert threading.active_count() == before
+
+
+def test_new_settings_and_row_counts_reuse_the_code():
+    MLPClassifier(70, max_iter=1, jit=True).fit(X, y)
+    compiled = program._compile.cache_info().misses
+    MLPClassifier(70, max_iter=2, jit=True, alpha=1, learning_rate_init=0.1).fit(X[:333], y[:333])
+    assert program._compile.cache_info().misses == compiled
+
+
+@pytest.mark.parametrize(
+    ("n_threads", "limit", "expected"), [(None, "", 4), (None, "2", 2), (3, "1", 3), (99, "", 8)]
+)
+def test_thread_limits(monkeypatch, n_threads, limit, expected):
+    monkeypatch.setattr(staffing, "_cores", lambda physical: 4 if physical else 8)
+    monkeypatch.setenv("OMP_NUM_THREADS", limit)
+    layout = program.lay_out(SIGNATURE)
+    assert staffing.most_threads(layout, 10_000, n_threads) == expected
+    assert staffing.most_threads(layout, 1, n_threads) == 1
+
+
+@pytest.mark.parametrize("best", [1, 2, 8])
+def test_staffing_settles_on_the_fastest_count_and_follows_a_change(best):
+    chooser = staffing.Staffing(8)
+    for fastest in (best, 4):
+        used = []
+        for _ in range(5000):
+            used.append(chooser.threads)
+            chooser.report(0.003 * (1 + abs(np.log2(chooser.threads / fastest))), 1000, 100)
+        assert used[-1000:].count(fastest) > 950
+
+
+@pytest.mark.parametrize("shards", [0, 2])
+@pytest.mark.parametrize("dtype", [np.dtype("f"), np.dtype("d")])
+def test_the_code_compiles_for_aarch64(monkeypatch, dtype, shards):
+    llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
+    target, listings = Target("aarch64-unknown-linux-gnu", "generic", "+neon"), []
+
+    class Listing:
+        def __init__(self, _, module):
+            listings.append(target.machine().emit_assembly(llvm.parse_assembly(str(module))))
+
+        def address(self, name):
+            return 4096
+
+    monkeypatch.setattr(products, "_strip", lambda *a: Listing(target, products.strip_module(*a)))
+    monkeypatch.setattr(
+        transfers, "_transpose", lambda *a: Listing(target, transfers.transpose_module(*a))
+    )
+    *_, module = program.generate(SIGNATURE._replace(target=target, dtype=dtype, shards=shards))
+    Listing(target, module)
+    Listing(target, team.team_module(target))
+    assert all(word in "".join(listings) for word in ("fmla", "FPCR", "isb"))

@@ -1,0 +1,47 @@
+import pickle
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from ann_accel.training.order import RowOrder, Split
+
+
+def shuffled(split, source, times):
+    order = RowOrder(split, source)
+    for _ in range(times):
+        order.shuffle()
+    return order
+
+
+@pytest.mark.parametrize("split", [Split(50), Split(5000), Split(5000, 0.1, np.arange(5000) % 3)])
+@pytest.mark.parametrize("through", [lambda b: b, lambda b: pickle.loads(pickle.dumps(b))])
+def test_a_bookmark_goes_on_as_if_unbroken(split, through):
+    unbroken = shuffled(split, np.random.RandomState(0), 5)
+    bookmark = through(shuffled(split, np.random.RandomState(0), 2).bookmark())
+    for _ in range(2):  # Using it does not use it up.
+        resumed = shuffled(split, bookmark, 3)
+        assert_array_equal(resumed.training, unbroken.training)
+        assert_array_equal(resumed.validation, unbroken.validation)
+
+
+def test_a_long_order_stays_out_of_pickles():
+    assert (
+        len(pickle.dumps(shuffled(Split(100_000), np.random.RandomState(0), 1).bookmark())) < 10_000
+    )
+
+
+def test_any_bit_generator_resumes():
+    def random():
+        return np.random.RandomState(np.random.PCG64(0))
+
+    resumed = shuffled(Split(50), shuffled(Split(50), random(), 1).bookmark(), 1)
+    assert_array_equal(resumed.training, shuffled(Split(50), random(), 2).training)
+
+
+@pytest.mark.parametrize("counts", [[80, 19, 1], [1] * 50 + [50], [2] * 50, [1] * 100])
+def test_every_row_is_on_exactly_one_side(counts):
+    strata = np.repeat(np.arange(len(counts)), counts)
+    order = RowOrder(Split(100, 0.1, strata), np.random.RandomState(0))
+    assert len(order.validation) == 10
+    assert sorted([*order.training, *order.validation]) == list(range(100))

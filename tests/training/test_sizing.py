@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+import scipy.sparse
+
+from ann_accel.backends import eager, select
+from ann_accel.training.sizing import PREDICTING, TRAINING, size_job
+
+
+def sized(layers, rows, passes, costs=TRAINING, jit="auto", X=None, **more):
+    shapes = [s for i in range(len(layers) - 1) for s in (layers[i : i + 2], layers[i + 1])]
+    parameters = [np.broadcast_to(np.float32(0), shape) for shape in shapes]
+    X = np.broadcast_to(0.0, (rows, layers[0])) if X is None else X
+    load, step_rows = size_job(select("cpu", jit), costs, parameters, X, rows * passes, **more)
+    return load.func is not eager.load, step_rows
+
+
+def test_only_work_that_repays_it_is_compiled():
+    assert sized([4, 100, 3], 150, 100, batch_size=150) == (False, 150)
+    assert sized([64, 100, 10], 100_000, 10, batch_size=200) == (True, 200)
+    assert not sized([64, 100, 10], 1000, 1, PREDICTING)[0]
+    assert sized([64, 100, 10], 10**7, 1, PREDICTING)[0]
+
+
+@pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.parametrize("rows", [10, 10**7])
+def test_jit_overrides_the_estimate(jit, rows):
+    assert sized([64, 100, 10], rows, 1, jit=jit)[0] == jit
+
+
+def test_a_long_series_of_calls_is_compiled_unless_each_is_tiny():
+    assert not sized([64, 100, 10], 5000, 1, batch_size=200)[0]
+    assert sized([64, 100, 10], 5000, 1, batch_size=200, earlier_rows=10**7)[0]
+    assert not sized([64, 100, 10], 1, 1, batch_size=1, earlier_rows=10**7)[0]
+
+
+def test_wide_sparse_data_stays_sparse():
+    X = scipy.sparse.eye_array(100_000, format="csr")
+    assert sized([100_000, 100, 2], 100_000, 100, X=X, batch_size=200) == (False, 200)
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_no_step_takes_all_of_a_large_batch(jit):
+    assert sized([64, 100, 10], 10**7, 1, jit=jit, batch_size=10**7)[1] <= 2048
+    assert sized([64, 100, 10], 10**7, 1, PREDICTING, jit=jit)[1] <= 2048
