@@ -20,10 +20,11 @@ from ann_accel.data.matrices import as_matrix, as_weights, for_precision, refuse
 from ann_accel.training import lbfgs, passes
 from ann_accel.training.epochs import EpochLoop, Settings
 from ann_accel.training.inspection import inspecting
-from ann_accel.training.order import RowOrder, Split
+from ann_accel.training.order import RowOrder
 from ann_accel.training.problem import Parameters, Problem, initial_parameters
 from ann_accel.training.record import Record
 from ann_accel.training.rules import Descent
+from ann_accel.training.split import Split
 
 _FLOAT64 = np.dtype(np.float64)
 EVALUATIONS_PER_ITERATION = 25  # more than a line search can use, so that max_iter decides

@@ -25,9 +25,10 @@ from ann_accel.data.matrices import as_matrix, as_weights, float_dtype, for_prec
 from ann_accel.estimators.parameters import epoch_settings, hidden_sizes
 from ann_accel.training import lbfgs, passes
 from ann_accel.training.epochs import EpochLoop, Scorer
-from ann_accel.training.order import Bookmark, RowOrder, Split
+from ann_accel.training.order import Bookmark, RowOrder
 from ann_accel.training.problem import Parameters, Problem, initial_parameters
 from ann_accel.training.record import Memory, Record
+from ann_accel.training.split import Split
 
 PARTIAL_FIT_HISTORY = 10_000  # `partial_fit` lets `loss_curve_` grow no longer than this
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from ann_accel.training.order import RowOrder, Split
+from ann_accel.training.order import RowOrder
+from ann_accel.training.split import Split
 
 
 def shuffled(split, source, times):
@@ -37,11 +38,3 @@ def test_any_bit_generator_resumes():
 
     resumed = shuffled(Split(50), shuffled(Split(50), random(), 1).bookmark(), 1)
     assert_array_equal(resumed.training, shuffled(Split(50), random(), 2).training)
-
-
-@pytest.mark.parametrize("counts", [[80, 19, 1], [1] * 50 + [50], [2] * 50, [1] * 100])
-def test_every_row_is_on_exactly_one_side(counts):
-    strata = np.repeat(np.arange(len(counts)), counts)
-    order = RowOrder(Split(100, 0.1, strata), np.random.RandomState(0))
-    assert len(order.validation) == 10
-    assert sorted([*order.training, *order.validation]) == list(range(100))
