@@ -180,7 +180,7 @@ class Network:
             )
         if output == "softmax" and not np.allclose(Y.sum(axis=1), 1):
             raise ValueError('With loss="log_loss", each row of Y must sum to one.')
-        weight = as_weights(sample_weight, len(Y))
+        weight = as_weights(sample_weight, len(Y), _FLOAT64)
         return Problem(model, X, Y, weight, float(alpha), self._backend()), parameters
 
     def _evaluate(self, X: Any, Y: Any, alpha: float) -> tuple[float, Parameters]:

@@ -62,7 +62,7 @@ def select(name: str, jit: bool | str = "auto", n_threads: int | None = None) ->
             raise BackendUnavailableError(
                 'jit=True needs llvmlite: pip install llvmlite, or use jit="auto".'
             )
-        return Backend("cpu", eager.NUMPY, jit, n_threads)
+        return Backend("cpu", eager.NUMPY, jit, n_threads and int(n_threads))
     if obstacle := _cuda_obstacle():
         raise BackendUnavailableError(
             f'backend="cuda" cannot run: {obstacle} To use the CPU instead, pass backend="cpu", '

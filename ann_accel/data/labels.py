@@ -37,6 +37,8 @@ def _object_classes(labels: set[Any], name: str) -> NDArray[Any]:
     if all(isinstance(label, str) for label in labels):
         return np.array(sorted(labels), dtype=object)
     numbers = np.array(list(labels))
+    if all(isinstance(label, int) for label in labels) and numbers.dtype.kind in "fO":
+        return np.array(sorted(labels), dtype=object)  # No integer dtype holds them all.
     if numbers.dtype.kind not in "fiub" or numbers.ndim != 1:
         odd = min(repr(label) for label in labels if not isinstance(label, str))
         raise ValueError(

@@ -22,15 +22,29 @@ def as_matrix(values: Any, name: str = "X") -> Any:
     if scipy.sparse.issparse(values):
         return _as_csr(values, name)
     if hasattr(values, "iloc") and values.ndim == 2:
-        return check_array(values, "csr", dtype=_frame_dtype(values), input_name=name)
+        return _converted(values, _frame_dtype(values), name)
     if hasattr(values, "__array__"):
-        values = np.asarray(values)
+        values = np.asarray(values.detach() if hasattr(values, "requires_grad") else values)
         values = values.astype(values.dtype.newbyteorder("="), copy=False)
         if values.ndim == 2 and values.size and values.dtype in READABLE:
             with np.errstate(all="ignore"):
                 if values.dtype.kind != "f" or np.isfinite(values.sum()):
                     return values
-    return check_array(values, dtype=READABLE, input_name=name)
+        if values.dtype.kind in "mM" and np.isnat(values).any():
+            raise ValueError(f"Input {name} contains NaT, a missing time.")
+    return _converted(values, READABLE, name)
+
+
+def _converted(values: Any, dtype: Any, name: str) -> Any:
+    try:
+        matrix = check_array(values, "csr", dtype=dtype, input_name=name)
+    except np.exceptions.DTypePromotionError as error:
+        raise ValueError(f"{name} mixes numbers with columns of another kind: {error}") from error
+    except TypeError as error:
+        if "NAType" in str(error) or "NaTType" in str(error):
+            raise ValueError(f"Input {name} contains missing values (NA or NaN).") from error
+        raise
+    return _as_csr(matrix, name) if scipy.sparse.issparse(matrix) else matrix
 
 
 def _frame_dtype(frame: Any) -> np.dtype[Any]:
@@ -79,15 +93,24 @@ def for_precision(matrix: Any, dtype: np.dtype[Any], name: str = "X") -> Any:
     return matrix
 
 
-def as_target_array(y: Any) -> NDArray[Any]:
+def as_target_array(y: Any, warn: bool = True) -> NDArray[Any]:
     """Return y as a dense array, with a single column flattened."""
     if y is None:
         raise ValueError("This estimator requires y to be passed, but the target y is None.")
     refuse_masked(y, "y")
-    y = y.toarray() if scipy.sparse.issparse(y) else np.asarray(y)
+    given, y = y, y.toarray() if scipy.sparse.issparse(y) else np.asarray(y)
+    if isinstance(given, list | tuple) and _may_have_lost_values(y):
+        y = np.array(given, dtype=object)
     if y.ndim not in (1, 2):
         raise ValueError(f"y should be a 1d array or a matrix, but it has shape {y.shape}.")
-    return column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y
+    return column_or_1d(y, warn=warn) if y.shape[1:] == (1,) else y
+
+
+def _may_have_lost_values(y: NDArray[Any]) -> bool:
+    """NumPy turns a NaN among strings into a word, and very large integers into floats."""
+    if y.dtype.kind == "U":
+        return bool((y == "nan").any())
+    return y.dtype.kind == "f" and bool((y >= 2.0**53).any())
 
 
 def as_targets(y: Any) -> NDArray[Any]:
@@ -96,7 +119,7 @@ def as_targets(y: Any) -> NDArray[Any]:
     return as_matrix(y[:, None] if y.ndim == 1 else y, "y")
 
 
-def as_weights(sample_weight: Any, n_rows: int) -> NDArray[Any] | None:
+def as_weights(sample_weight: Any, n_rows: int, dtype: np.dtype[Any]) -> NDArray[Any] | None:
     """Return sample weights as one column."""
     if sample_weight is None:
         return None
@@ -109,4 +132,8 @@ def as_weights(sample_weight: Any, n_rows: int) -> NDArray[Any] | None:
         raise ValueError(f"sample_weight must not be negative, but row {weight.argmin()} is.")
     if not weight.any():
         raise ValueError("sample_weight is zero for every row, so there is nothing to learn from.")
-    return weight
+    if (largest := float(weight.max())) < float(np.finfo(dtype).smallest_normal):
+        raise ValueError(
+            f"sample_weight is at most {largest:.3g}, too small for {dtype}. Scale it."
+        )
+    return for_precision(weight, dtype, "sample_weight")

@@ -6,7 +6,6 @@ from abc import ABCMeta, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from numbers import Integral
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -45,7 +44,7 @@ class Continuation(NamedTuple):
 
     memory: Memory
     bookmark: Bookmark
-    seed: int | None
+    random_state: Any  # A new one starts new draws.
 
 
 def has_stochastic_solver(mlp: Any) -> bool:
@@ -147,20 +146,20 @@ class BaseMLP(BaseEstimator, metaclass=ABCMeta):
             self._keep_parameters(record.parameters)
 
         with _also_on_interrupt(keep):
-            settings = (self.max_iter, self.max_fun, self.tol, self.verbose)
+            settings = (int(self.max_iter), int(self.max_fun), float(self.tol), self.verbose)
             self.loss_ = lbfgs.minimize(problem, record, *settings)
 
     def _run_epochs(
         self, problem: Problem, record: Record, random: Any, strata: Any, partial: bool
     ) -> None:
-        held_out = (self.validation_fraction, strata) if self.early_stopping else ()
+        held_out = (float(self.validation_fraction), strata) if self.early_stopping else ()
         order = RowOrder(Split(len(problem.y), *held_out), random)
         settings = epoch_settings(self, len(order.training), 1 if partial else self.max_iter)
         record.memory = self._memory(record.parameters, partial)
 
         def keep() -> None:
             self.n_iter_, self.t_ = len(record.losses), record.memory.samples
-            self._continuation = Continuation(record.memory, order.bookmark(), self._seed())
+            self._continuation = Continuation(record.memory, order.bookmark(), self.random_state)
             self._keep_history(record, partial)
             self._keep_parameters(record.parameters)
 
@@ -168,11 +167,8 @@ class BaseMLP(BaseEstimator, metaclass=ABCMeta):
             scorer = self._scorer() if self.early_stopping else None
             EpochLoop(problem, settings, order, record, scorer).run()
 
-    def _seed(self) -> int | None:
-        return int(self.random_state) if isinstance(self.random_state, Integral) else None
-
     def _random_source(self) -> np.random.RandomState | Bookmark:
-        if self._continuation and self._continuation.seed == self._seed():
+        if self._continuation and self._continuation.random_state == self.random_state:
             return self._continuation.bookmark
         return check_random_state(self.random_state)
 
@@ -182,7 +178,7 @@ class BaseMLP(BaseEstimator, metaclass=ABCMeta):
         fits = [m.shape for m in old.moments[: len(parameters)]] == [p.shape for p in parameters]
         moments = [np.asarray(moment, parameters[0].dtype) for moment in old.moments if fits]
         same_measure = partial and getattr(self, "best_loss_", None) is not None
-        kept = old if same_measure else Memory(updates=old.updates)
+        kept = old if same_measure else Memory(updates=old.updates, opening_loss=old.opening_loss)
         return replace(kept, moments=moments, samples=getattr(self, "t_", 0))
 
     def _keep_history(self, record: Record, partial: bool) -> None:
@@ -250,7 +246,7 @@ class BaseMLP(BaseEstimator, metaclass=ABCMeta):
             )
         model = Model(ACTIVATIONS[self.activation], targets.loss, capped=True)
         X, y = for_precision(X, dtype), for_precision(targets.y, dtype, "y")
-        return Problem(model, X, y, as_weights(weight, len(y)), float(self.alpha), backend)
+        return Problem(model, X, y, as_weights(weight, len(y), dtype), float(self.alpha), backend)
 
     def _outputs(self, X: Any, readout: Callable[..., Any]) -> NDArray[Any]:
         """Predict from X as the user gave it."""

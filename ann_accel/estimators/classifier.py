@@ -16,7 +16,7 @@ from ann_accel.core.activations import ACTIVATIONS
 from ann_accel.core.losses import LOSSES
 from ann_accel.core.steps import Predict
 from ann_accel.data.labels import encode, find_classes
-from ann_accel.data.matrices import as_target_array
+from ann_accel.data.matrices import as_matrix, as_target_array
 from ann_accel.estimators.base import BaseMLP, Targets, has_stochastic_solver
 from ann_accel.estimators.parameters import CONSTRAINTS, documented
 from ann_accel.training.epochs import Scorer
@@ -111,6 +111,13 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
         """Return the logarithm of `predict_proba`, which is finite even where that is zero."""
         return self._outputs(X, self._readout().log_probability)
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the share of rows whose class, or whole set of labels, is predicted exactly."""
+        y = as_target_array(y, warn=False)
+        if y.dtype == object and y.ndim == 1:
+            y = (found := find_classes(y))[found.searchsorted(y)]
+        return super().score(X, as_matrix(y, "y") if y.ndim == 2 else y, sample_weight)
+
     def _readout(self) -> readouts.Readout:
         check_is_fitted(self, "classes_")
         if self._multilabel:
@@ -122,7 +129,9 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
     def _targets(self, y: Any, fresh: bool, partial: bool, classes: Any = None) -> Targets:
         sparse, y = scipy.sparse.issparse(y), as_target_array(y)
         found = find_classes(y)
-        listed = None if classes is None else find_classes(as_target_array(classes), "classes")
+        listed = (
+            None if classes is None else find_classes(as_target_array(list(classes)), "classes")
+        )
         if fresh:
             if partial and listed is None:
                 raise ValueError("classes must be passed on the first call to partial_fit.")

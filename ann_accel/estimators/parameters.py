@@ -136,9 +136,11 @@ def epoch_settings(mlp: Any, n_rows: int, max_epochs: int) -> Settings:
     if mlp.solver == "adam":
         rule = Adam(rate, float(mlp.beta_1), float(mlp.beta_2), float(mlp.epsilon))
     else:
-        rule = Descent(rate, mlp.momentum, mlp.nesterovs_momentum, mlp.learning_rate, mlp.power_t)
+        momentum, power = float(mlp.momentum), float(mlp.power_t)
+        rule = Descent(rate, momentum, mlp.nesterovs_momentum, mlp.learning_rate, power)
     if mlp.batch_size != "auto" and mlp.batch_size > n_rows:
         message = f"`batch_size` is larger than the {n_rows} rows. It is going to be clipped."
         warnings.warn(message, stacklevel=5)
     size = int(min(AUTO_BATCH_SIZE if mlp.batch_size == "auto" else mlp.batch_size, n_rows))
-    return Settings(rule, size, max_epochs, mlp.shuffle, mlp.tol, mlp.n_iter_no_change, mlp.verbose)
+    tol, patience = float(mlp.tol), float(mlp.n_iter_no_change)
+    return Settings(rule, size, int(max_epochs), mlp.shuffle, tol, patience, mlp.verbose)

@@ -17,8 +17,9 @@ from ann_accel.training.record import Record, divergence
 from ann_accel.training.rules import Rule
 from ann_accel.training.sizing import TRAINING, size_job
 
-# A loss this many times the first epoch's has diverged, although it may still be finite.
-DIVERGED_GROWTH = 1e8
+# Finite numbers have diverged once (the loss over the very first batch's, the largest weight)
+# passes one of these pairs. New data can raise the loss alone, and a log-loss is capped.
+DIVERGED = ((1e8, 1e4), (2.0, 1e10))
 # A fit that may stop by itself is expected to last this many times its patience.
 LIKELY_PATIENCES, LIKELY_PATIENCES_WITH_VALIDATION = 10, 2
 
@@ -121,7 +122,7 @@ class EpochLoop:
         for epoch in range(1, self._settings.max_epochs + 1):
             record.losses.append(loss := self._epoch(runner))
             self._say(f"Iteration {epoch}, loss = {loss:.8f}")
-            sound = math.isfinite(loss) and loss < DIVERGED_GROWTH * max(record.losses[0], 1.0)
+            sound = self._is_sound(loss, runner)
             score = -loss if sound else math.nan
             if validate:
                 parameters = runner.read(weights)
@@ -151,10 +152,12 @@ class EpochLoop:
             steps, batch = tabulate(block, problem.alpha, per_step, self._part_rows)
             before = runner.steps_done()
             try:
-                total += float((runner.run(steps) * block.counts[batch]).sum())
+                losses = runner.run(steps)
             finally:
                 done = runner.steps_done() - before
                 memory.updates += int(batch[done]) if done < len(batch) else len(updates)
+            memory.opening_loss = memory.opening_loss or max(float(losses[batch == 0].sum()), 1.0)
+            total += float((losses * block.counts[batch]).sum())
             n_rows += int(block.counts.sum())
             if not math.isfinite(total):
                 break
@@ -163,6 +166,14 @@ class EpochLoop:
         memory.samples += len(self._order.training)
         return total / n_rows
 
+    def _is_sound(self, loss: float, runner: Runner) -> bool:
+        for growth, weight in DIVERGED:
+            if loss > growth * self._memory.opening_loss:
+                parameters = runner.read(slice(len(self._record.parameters)))
+                if max(np.abs(array).max() for array in parameters) > weight:
+                    return False
+        return math.isfinite(loss)
+
     def _has_stalled(self, score: float) -> bool:
         settings, memory = self._settings, self._memory
         memory.stale = memory.stale + 1 if score < memory.reference + settings.tol else 0
@@ -170,10 +181,11 @@ class EpochLoop:
         if memory.stale <= settings.patience:
             return False
         rate = settings.rule.cut_rate(memory.cuts)
+        ending = "Learning rate too small. Stopping." if memory.cuts else "Stopping."
         self._say(
             f"{'Validation score' if self._scorer else 'Training loss'} did not improve more than "
-            f"tol={settings.tol:f} for {settings.patience} consecutive epochs. "
-            + ("Stopping." if rate is None else f"Setting learning rate to {rate:f}")
+            f"tol={settings.tol:f} for {settings.patience:.0f} consecutive epochs. "
+            + (ending if rate is None else f"Setting learning rate to {rate:f}")
         )
         if rate is not None:
             # The reference starts again, or one lucky epoch would bring cut after cut.

@@ -13,6 +13,7 @@ class Memory:
     moments: Parameters = field(default_factory=list)
     updates: int = 0
     samples: int = 0
+    opening_loss: float = 0.0  # of the very first batch, but at least one; 0 before that
     cuts: int = 0  # of the adaptive learning rate
     reference: float = -math.inf  # the score, or negated loss, that an epoch has to beat
     stale: int = 0  # epochs since one did
