@@ -4,7 +4,7 @@ Each function takes host arrays, trains from new weights, and returns the last e
 """
 
 import warnings
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from itertools import pairwise
 
 import numpy as np
@@ -37,8 +37,8 @@ def first_weights(work, dtype):
     ]
 
 
-@lru_cache(2)
-def torch_cost(compiled, work):
+@cache
+def torch_cost(compiled, layers, batch):
     import torch
 
     def cost(parameters, X, y):
@@ -58,7 +58,11 @@ def fit_torch(compiled, work, X, y):
     parameters = [torch.from_numpy(p).requires_grad_() for p in first_weights(work, X.dtype)]
     decayed = {"params": parameters[::2], "weight_decay": ALPHA / work.batch}
     optimizer = torch.optim.Adam([decayed, {"params": parameters[1::2]}], RATE, fused=True)
-    cost, X, y = torch_cost(compiled, work), torch.from_numpy(X), torch.from_numpy(y)
+    cost, X, y = (
+        torch_cost(compiled, work.layers, work.batch),
+        torch.from_numpy(X),
+        torch.from_numpy(y),
+    )
     for _ in range(work.epochs):
         losses = []
         for rows in torch.randperm(work.rows).split(work.batch):

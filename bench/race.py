@@ -1,6 +1,7 @@
 """Race a whole warm `fit` against scikit-learn, PyTorch and JAX on this machine's CPU."""
 
 import argparse
+import math
 import sys
 from functools import partial
 
@@ -35,7 +36,7 @@ def main():
     parser.add_argument("--peers", nargs="+", choices=CONTENDERS, default=list(CONTENDERS)[1:])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--dtype", choices=["float32", "float64"], default="float32")
-    parser.add_argument("--teraflops", type=float, default=0.5, help="the work in one fit")
+    parser.add_argument("--seconds", type=float, default=1.3, help="that our fit should take")
     options = parser.parse_args()
 
     rate, library = product_rate(options.dtype)
@@ -50,11 +51,14 @@ def main():
     ]
     print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
     all_similar = True
-    for work in (workload(text, options.teraflops) for text in options.networks):
+    for work in map(workload, options.networks):
         X, y = work.data(options.dtype)
+        trial, _ = alternate({"ours": partial(CONTENDERS["ann_accel"], work, X, y)}, 3)
+        work = work._replace(epochs=math.ceil(work.epochs * options.seconds / trial["ours"].min()))
         calls = {n: partial(CONTENDERS[n], work, X, y) for n in ("ann_accel", *options.peers)}
-        for name, call in calls.items():  # Everyone compiles before the clock starts.
-            call() if name == "ann_accel" else CONTENDERS[name](work._replace(epochs=1), X, y)
+        for name in options.peers:  # Everyone compiles before the clock starts.
+            CONTENDERS[name](work._replace(epochs=1), X, y)
+        calls["ann_accel"]()
         seconds, losses = alternate(calls, options.rounds)
         ours, ratios = np.median(seconds["ann_accel"]), [speedup(seconds, p) for p in options.peers]
         similar = np.allclose(list(losses.values()), losses["ann_accel"], *SIMILAR_LOSS)

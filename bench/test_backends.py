@@ -20,7 +20,7 @@ pytestmark = [
 
 
 def test_fit(benchmark, network, backend):
-    work = workload(network, teraflops=0.1)
+    work = workload(network)
     benchmark.group = f"fit {network}"
     arguments = (ann_accel, work, *work.data())
     loss = benchmark.pedantic(

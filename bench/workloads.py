@@ -31,13 +31,12 @@ class Workload(NamedTuple):
         return X, (logits + random.gumbel(size=logits.shape)).argmax(axis=1)
 
 
-def workload(text, teraflops=0.4):
-    """Size "64-100-10/200" so that the fastest contender takes a second or more."""
+def workload(text, epochs=3):
+    """Read "64-100-10/200". The data is whole batches: up to 100,000 rows or 20 million numbers."""
     layers, batch = text.split("/")
     layers, batch = tuple(map(int, layers.split("-"))), int(batch)
     rows = max(8, min(100_000, 20_000_000 // layers[0]) // batch) * batch
-    one_epoch = Workload(layers, batch, rows, 1)
-    return one_epoch._replace(epochs=int(np.ceil(teraflops * 1e12 / one_epoch.flops)))
+    return Workload(layers, batch, rows, epochs)
 
 
 HEADLINE = [

@@ -80,7 +80,7 @@ class EpochLoop:
         if len(memory.moments) != optimizer.n_moments * len(parameters):
             memory.moments, memory.updates = zeros_like(parameters) * optimizer.n_moments, 0
         rows = len(self._order.training) * self._likely_epochs
-        load, step_rows = size_job(
+        load, step_rows, compiled = size_job(
             problem.backend,
             TRAINING,
             parameters,
@@ -89,6 +89,8 @@ class EpochLoop:
             memory.samples,
             settings.batch_size,
         )
+        if compiled:  # Eager validation would leave BLAS's threads spinning on the same cores.
+            self._problem = problem._replace(backend=problem.backend._replace(jit=True))
         state, n_scalars = parameters + memory.moments, 2 + len(settings.rule.settings(1, 0, 0))
         job = Job(Train(problem.model, optimizer), state, problem.data, n_scalars, step_rows)
         if step_rows < settings.batch_size:

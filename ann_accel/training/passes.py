@@ -32,7 +32,7 @@ def predictor(
 ) -> Iterator[Callable[..., NDArray[Any]]]:
     """Yield a function that predicts some rows of X, with new parameters if it is given any."""
     n_rows = X.shape[0] if rows is None else len(rows)
-    load, step_rows = size_job(
+    load, step_rows, _ = size_job(
         backend, PREDICTING, parameters, X, n_rows * calls, trained_rows * TRAINING.products
     )
     starts, counts = consecutive(n_rows, step_rows)
@@ -59,7 +59,7 @@ def objective(
 ) -> Iterator[Callable[[Parameters], tuple[float, Parameters]]]:
     """Yield a function from parameters to the cost over all rows and its gradient."""
     n_rows, zeros = len(problem.y), zeros_like(parameters)
-    load, rows = size_job(problem.backend, TRAINING, parameters, problem.X, n_rows * calls)
+    load, rows, _ = size_job(problem.backend, TRAINING, parameters, problem.X, n_rows * calls)
     starts, counts = consecutive(n_rows, rows)
     total = n_rows if problem.weight is None else problem.weight.sum(dtype=np.float64)
     scalars = np.zeros((len(starts), 2))

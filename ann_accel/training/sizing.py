@@ -12,7 +12,7 @@ from ann_accel.backends.interface import Loader
 from ann_accel.training.problem import Parameters
 
 # A step is bounded in time, so that Ctrl-C is answered, and in memory. Larger batches go in parts.
-STEP_MULTIPLY_ADDS = 2 << 30  # in the forward pass
+STEP_MULTIPLY_ADDS = 2 << 30  # of four-byte numbers, in the forward pass
 STEP_ACTIVATIONS = 8 << 20
 FEWEST_STEP_ROWS, MOST_STEP_ROWS = 256, 2048
 CUDA_STEP_FACTOR = 32
@@ -41,6 +41,7 @@ TRAINING = Costs(0.3, 1e-3, products=3, per_layer=30e-6, per_unit=2e-9, per_weig
 class Sizing(NamedTuple):
     load: Loader
     step_rows: int
+    compiled: bool
 
 
 def size_job(
@@ -75,7 +76,7 @@ def size_job(
 
     stays_sparse = sparse and not compiles  # Compiled code spreads each batch out.
     rows = min(
-        STEP_MULTIPLY_ADDS // (dense + scattered if stays_sparse else weights),
+        STEP_MULTIPLY_ADDS * 4 // itemsize // (dense + scattered if stays_sparse else weights),
         STEP_ACTIVATIONS // (sum(widths) + (0 if stays_sparse else X.shape[1])),
         MOST_STEP_ROWS,
     )
@@ -83,6 +84,5 @@ def size_job(
         rows *= CUDA_STEP_FACTOR
     elif not (compiles or sparse or batch_size):
         rows = min(rows, EAGER_CHUNK_BYTES // (max(widths) * itemsize))
-    return Sizing(
-        backend.loader(compiles), min(max(rows, FEWEST_STEP_ROWS), batch_size or X.shape[0])
-    )
+    rows = min(max(rows, FEWEST_STEP_ROWS), batch_size or X.shape[0])
+    return Sizing(backend.loader(compiles), rows, compiles)

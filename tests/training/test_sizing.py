@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from ann_accel.backends import eager, select
+from ann_accel.backends import select
 from ann_accel.training.sizing import PREDICTING, TRAINING, size_job
 
 
@@ -10,8 +10,10 @@ def sized(layers, rows, passes, costs=TRAINING, jit="auto", X=None, **more):
     shapes = [s for i in range(len(layers) - 1) for s in (layers[i : i + 2], layers[i + 1])]
     parameters = [np.broadcast_to(np.float32(0), shape) for shape in shapes]
     X = np.broadcast_to(0.0, (rows, layers[0])) if X is None else X
-    load, step_rows = size_job(select("cpu", jit), costs, parameters, X, rows * passes, **more)
-    return load.func is not eager.load, step_rows
+    _, step_rows, compiled = size_job(
+        select("cpu", jit), costs, parameters, X, rows * passes, **more
+    )
+    return compiled, step_rows
 
 
 def test_only_work_that_repays_it_is_compiled():
