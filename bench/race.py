@@ -53,7 +53,7 @@ def main():
     all_similar = True
     for work in map(workload, options.networks):
         X, y = work.data(options.dtype)
-        trial, _ = alternate({"ours": partial(CONTENDERS["ann_accel"], work, X, y)}, 3)
+        trial, _ = alternate({"ours": partial(CONTENDERS["ann_accel"], work, X, y, jit=True)}, 3)
         work = work._replace(epochs=math.ceil(work.epochs * options.seconds / trial["ours"].min()))
         calls = {n: partial(CONTENDERS[n], work, X, y) for n in ("ann_accel", *options.peers)}
         for name in options.peers:  # Everyone compiles before the clock starts.
