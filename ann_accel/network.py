@@ -17,6 +17,7 @@ from ann_accel.core.layers import dense_layers
 from ann_accel.core.losses import LOSSES
 from ann_accel.core.steps import Predict
 from ann_accel.data.matrices import as_matrix, as_weights, for_precision, refuse_masked
+from ann_accel.data.resident import to_host
 from ann_accel.training import lbfgs, passes
 from ann_accel.training.epochs import EpochLoop, Settings
 from ann_accel.training.inspection import inspecting
@@ -168,7 +169,7 @@ class Network:
             raise ValueError(f'activation="{self.activation}" is forward only: it has no gradient.')
         if not 0 <= alpha < np.inf:
             raise ValueError(f"alpha must be finite and not negative, not {alpha}.")
-        refuse_masked(Y, "Y")
+        refuse_masked(Y := to_host(Y), "Y")
         Y = as_matrix(np.reshape(Y, (-1, 1)) if np.ndim(Y) == 1 else Y, "Y")
         if Y.shape != (expected := (X.shape[0], self.sizes[-1])):
             raise ValueError(f"Y has shape {Y.shape}, not {expected}. Classes go in one-hot.")

@@ -28,6 +28,13 @@ def fit_estimator(library, work, X, y, **extras):
         return model.fit(X, y).loss_
 
 
+def fit_ours(work, X, y, **extras):
+    """On a GPU, jit="auto" would run eagerly."""
+    settings = {"backend": work.device, "precision": work.precision}
+    settings["jit"] = "auto" if work.device == "cpu" else True
+    return fit_estimator(ann_accel, work, X, y, **settings | extras)
+
+
 def first_weights(work, dtype):
     random = np.random.RandomState(0)
     return [
@@ -38,7 +45,7 @@ def first_weights(work, dtype):
 
 
 @cache
-def torch_cost(compiled, layers, batch):
+def torch_cost(compiled, *shape_and_precision):
     import torch
 
     def cost(parameters, X, y):
@@ -51,38 +58,67 @@ def torch_cost(compiled, layers, batch):
     return torch.compile(cost, dynamic=False) if compiled else cost
 
 
-def fit_torch(compiled, work, X, y):
+def captured(step, rows):
+    """Return `step` as a replayed CUDA graph. PyTorch needs a few real steps before a capture."""
+    import torch
+
+    graph, stream, rows = torch.cuda.CUDAGraph(), torch.cuda.Stream(), rows.clone()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            step(rows)
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph):
+        step(rows)
+    return lambda new_rows: (rows.copy_(new_rows), graph.replay())
+
+
+def fit_torch(mode, work, X, y):
     """The L2 term is the fused optimiser's, so it is left out of the reported loss."""
     import torch
 
-    parameters = [torch.from_numpy(p).requires_grad_() for p in first_weights(work, X.dtype)]
-    decayed = {"params": parameters[::2], "weight_decay": ALPHA / work.batch}
-    optimizer = torch.optim.Adam([decayed, {"params": parameters[1::2]}], RATE, fused=True)
-    cost, X, y = (
-        torch_cost(compiled, work.layers, work.batch),
-        torch.from_numpy(X),
-        torch.from_numpy(y),
-    )
+    torch.set_float32_matmul_precision("high" if work.precision == "tf32" else "highest")
+    weights = first_weights(work, X.dtype)
+    X, y, *parameters = (torch.from_numpy(a).to(work.device) for a in (X, y, *weights))
+    parameters, total = [p.requires_grad_() for p in parameters], X.new_zeros(())
+    groups = [
+        {"params": parameters[::2], "weight_decay": ALPHA / work.batch},
+        {"params": parameters[1::2]},
+    ]
+    optimizer = torch.optim.Adam(groups, RATE, fused=True, capturable=mode == "graph")
+    cost = torch_cost(mode == "compile", work.layers, work.batch, work.precision)
+    if work.precision == "bfloat16":
+        cost = torch.autocast(work.device, torch.bfloat16, cache_enabled=False)(cost)
+
+    def step(rows):
+        optimizer.zero_grad()
+        loss = cost(parameters, X.index_select(0, rows), y.index_select(0, rows))
+        loss.backward()
+        optimizer.step()
+        total.add_(loss.detach())
+
+    run = captured(step, torch.arange(work.batch, device=work.device)) if mode == "graph" else step
     for _ in range(work.epochs):
-        losses = []
-        for rows in torch.randperm(work.rows).split(work.batch):
-            optimizer.zero_grad()
-            loss = cost(parameters, X.index_select(0, rows), y.index_select(0, rows))
-            loss.backward()
-            optimizer.step()
-            losses.append(loss.detach())
-    return float(torch.stack(losses).mean())
+        total.zero_()
+        for rows in torch.randperm(work.rows, device=work.device).split(work.batch):
+            run(rows)
+    return float(total) * work.batch / work.rows
 
 
 @cache
-def jax_epoch():
+def jax_epoch(precision):
     import jax
     import jax.numpy as jnp
 
+    def product(a, b):
+        if precision == "bfloat16":
+            return (a.astype(precision) @ b.astype(precision)).astype(b.dtype)
+        return jnp.dot(a, b, precision="tensorfloat32" if precision == "tf32" else "highest")
+
     def cost(parameters, X, y):
         for weights, bias in zip(parameters[:-2:2], parameters[1:-2:2], strict=True):
-            X = jax.nn.relu(X @ weights + bias)
-        log_p = jax.nn.log_softmax(X @ parameters[-2] + parameters[-1])
+            X = jax.nn.relu(product(X, weights) + bias)
+        log_p = jax.nn.log_softmax(product(X, parameters[-2]) + parameters[-1])
         penalty = 0.5 * ALPHA * sum(jnp.sum(w * w) for w in parameters[::2])
         return (penalty - jnp.sum(log_p * jax.nn.one_hot(y, log_p.shape[1], dtype=X.dtype))) / len(
             y
@@ -112,17 +148,24 @@ def fit_jax(work, X, y):
     with jax.enable_x64(X.dtype == np.float64):
         parameters, random = first_weights(work, X.dtype), np.random.default_rng(0)
         moments = [[np.zeros_like(p) for p in parameters] for _ in range(2)]
-        state, X, y = jax.device_put(((parameters, *moments, X.dtype.type(1)), X, y))
+        state, X, y = jax.device_put(
+            ((parameters, *moments, X.dtype.type(1)), X, y), jax.devices(work.device)[0]
+        )
         for _ in range(work.epochs):
             batches = random.permutation(work.rows).astype(np.int32).reshape(-1, work.batch)
-            state, loss = jax_epoch()(state, X, y, batches)
+            state, loss = jax_epoch(work.precision)(state, X, y, batches)
         return float(loss)
 
 
 CONTENDERS = {
-    "ann_accel": partial(fit_estimator, ann_accel),
+    "ann_accel": fit_ours,
     "scikit-learn": partial(fit_estimator, sklearn.neural_network),
-    "torch": partial(fit_torch, False),
-    "torch.compile": partial(fit_torch, True),
+    "torch": partial(fit_torch, "eager"),
+    "torch.compile": partial(fit_torch, "compile"),
+    "torch.graph": partial(fit_torch, "graph"),
     "jax": fit_jax,
+}
+PEERS = {
+    "cpu": ["scikit-learn", "torch", "torch.compile", "jax"],
+    "cuda": ["torch", "torch.compile", "torch.graph", "jax"],
 }

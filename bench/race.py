@@ -1,46 +1,54 @@
-"""Race a whole warm `fit` against scikit-learn, PyTorch and JAX on this machine's CPU."""
+"""Race a whole warm `fit` against scikit-learn, PyTorch and JAX."""
 
 import argparse
 import math
 import sys
-from functools import partial
+from functools import cache, partial
 
 import jax
 import numpy as np
 import torch
-from peers import CONTENDERS
+from peers import CONTENDERS, PEERS
 from timing import alternate, speedup
 from workloads import HEADLINE, workload
 
 SIMILAR_LOSS = 0.1, 0.02  # relative and absolute; the libraries shuffle differently
 
 
-def product_rate(dtype, size=2048):
+@cache
+def product_rate(device, precision):
     """Return the best rate of a large matrix product among the peers, in FLOP/s."""
-    a = np.random.default_rng(0).random((size, size), dtype=dtype)
-    with jax.enable_x64(a.dtype == np.float64):
-        in_torch, in_jax, product = torch.from_numpy(a), jax.device_put(a), jax.jit(jax.numpy.dot)
-        calls = {
-            "numpy": lambda: a @ a,
-            "torch": lambda: in_torch @ in_torch,
-            "jax": lambda: product(in_jax, in_jax).block_until_ready(),
-        }
-        seconds, _ = alternate(calls, 5)
-    best = min(seconds, key=lambda name: seconds[name].min())
-    return 2 * size**3 / seconds[best].min(), best
+    size = 2048 if device == "cpu" else 8192
+    a = np.random.default_rng(0).random((size, size), "d" if precision == "float64" else "f")
+    in_torch = torch.from_numpy(a).to(device, torch.bfloat16 if precision == "bfloat16" else None)
+    torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
+    with jax.enable_x64(precision == "float64"):
+        calls, repeats = (
+            {"torch": lambda: [in_torch @ in_torch for _ in range(repeats)][-1][0, 0].item()},
+            10,
+        )
+        if device == "cpu":
+            in_jax, product = jax.device_put(a, jax.devices("cpu")[0]), jax.jit(jax.numpy.dot)
+            calls["numpy"] = lambda: [a @ a for _ in range(repeats)]
+            calls["jax"] = lambda: [
+                product(in_jax, in_jax).block_until_ready() for _ in range(repeats)
+            ]
+        seconds, _ = alternate(calls, 3)
+    return 2 * size**3 * repeats / min(times.min() for times in seconds.values())
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("networks", nargs="*", default=HEADLINE, help="such as 64-100-10/200")
-    parser.add_argument("--peers", nargs="+", choices=CONTENDERS, default=list(CONTENDERS)[1:])
+    parser.add_argument(
+        "networks", nargs="*", help="such as 64-100-10/200 or 64-100-10/200/float64"
+    )
+    parser.add_argument("--device", choices=HEADLINE, default="cpu")
+    parser.add_argument("--peers", nargs="+", choices=CONTENDERS)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--dtype", choices=["float32", "float64"], default="float32")
-    parser.add_argument("--seconds", type=float, default=1.3, help="that our fit should take")
+    parser.add_argument("--seconds", type=float, default=1.8, help="that our fit should take")
     options = parser.parse_args()
+    options.peers = options.peers or PEERS[options.device]
 
-    rate, library = product_rate(options.dtype)
-    print(f"Matrix-product rate: {rate / 1e9:.0f} GFLOP/s ({library}, {options.dtype})\n")
     columns = [
         "layers/batch",
         "our fit",
@@ -51,8 +59,9 @@ def main():
     ]
     print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
     all_similar = True
-    for work in map(workload, options.networks):
-        X, y = work.data(options.dtype)
+    for text in options.networks or HEADLINE[options.device]:
+        work = workload(text, options.device)
+        (X, y), rate = work.data(), product_rate(work.device, work.precision)
         trial, _ = alternate({"ours": partial(CONTENDERS["ann_accel"], work, X, y, jit=True)}, 3)
         work = work._replace(epochs=math.ceil(work.epochs * options.seconds / trial["ours"].min()))
         calls = {n: partial(CONTENDERS[n], work, X, y) for n in ("ann_accel", *options.peers)}
@@ -66,7 +75,7 @@ def main():
         cells = [
             f"{work} | {ours:.2f} s",
             *(f"{ratio:.1f}x" for ratio in ratios),
-            f"**{min(ratios):.2f}x** | {work.flops / ours / rate:.0%}",
+            f"**{min(ratios):.2f}x** | {work.flops / ours / rate:.0%} of {rate / 1e9:,.0f} GFLOP/s",
             f"{min(losses.values()):.3f} to {max(losses.values()):.3f}" + " DIFFER" * (not similar),
         ]
         print("|", " | ".join(cells), "|", flush=True)

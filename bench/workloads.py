@@ -12,9 +12,13 @@ class Workload(NamedTuple):
     batch: int
     rows: int
     epochs: int
+    precision: str = "float32"
+    device: str = "cpu"
 
     def __str__(self):
-        return f"{'-'.join(map(str, self.layers))}/{self.batch}"
+        return f"{'-'.join(map(str, self.layers))}/{self.batch}/{self.precision}".removesuffix(
+            "/float32"
+        )
 
     @property
     def flops(self):
@@ -22,27 +26,41 @@ class Workload(NamedTuple):
         weights = np.multiply(self.layers[:-1], self.layers[1:])
         return 2 * int(3 * weights.sum() - weights[0]) * self.rows * self.epochs
 
-    def data(self, dtype="float32"):
+    def data(self):
         """Return classes that a small random network assigns, with noise."""
-        random = np.random.default_rng(0)
+        random, dtype = np.random.default_rng(0), "d" if self.precision == "float64" else "f"
         X = random.standard_normal((self.rows, self.layers[0]), dtype=dtype)
         hidden = np.tanh(X @ random.normal(0, self.layers[0] ** -0.5, (self.layers[0], 32)))
         logits = hidden @ random.standard_normal((32, self.layers[-1]))
         return X, (logits + random.gumbel(size=logits.shape)).argmax(axis=1)
 
 
-def workload(text, epochs=3):
-    """Read "64-100-10/200". The data is whole batches: up to 100,000 rows or 20 million numbers."""
-    layers, batch = text.split("/")
+def workload(text, device="cpu"):
+    """Read "64-100-10/200", which may end in a precision such as "/float64".
+
+    The data is whole batches: up to 100,000 rows or 20 million numbers, but at least eight.
+    """
+    layers, batch, precision, *_ = [*text.split("/"), "float32"]
     layers, batch = tuple(map(int, layers.split("-"))), int(batch)
     rows = max(8, min(100_000, 20_000_000 // layers[0]) // batch) * batch
-    return Workload(layers, batch, rows, epochs)
+    return Workload(layers, batch, rows, 3, precision, device)
 
 
-HEADLINE = [
-    "64-100-10/200",
-    "20-64-64-3/32",
-    "54-128-128-7/256",
-    "784-256-128-10/128",
-    "784-1024-1024-10/1024",
-]
+HEADLINE = {
+    "cpu": [
+        "64-100-10/200",
+        "20-64-64-3/32",
+        "54-128-128-7/256",
+        "784-256-128-10/128",
+        "784-1024-1024-10/1024",
+    ],
+    "cuda": [
+        "64-100-10/200",
+        "54-128-128-7/256",
+        "784-256-128-10/128",
+        "784-256-128-10/128/tf32",
+        "784-1024-1024-10/1024/tf32",
+        "784-1024-1024-10/1024/bfloat16",
+        "1024-4096-4096-4096-100/8192/bfloat16",
+    ],
+}

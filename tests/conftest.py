@@ -1,11 +1,45 @@
+import shutil
+import sys
+
 import array_api_strict
 import numpy as np
 import pytest
+import simulated_gpu
 
 from ann_accel import available_backends
-from ann_accel.backends import cuda, eager
+from ann_accel.backends import eager
+from ann_accel.backends.cuda import device
 
-needs_gpu = pytest.mark.skipif("cuda" not in available_backends(), reason="no usable CUDA GPU")
+HAS_GPU = "cuda" in available_backends()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--simulate-gpu", action="store_true", help="run every CUDA test on the host (slow)"
+    )
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """A simulated GPU, and its record of what happens on it."""
+    if HAS_GPU or not (sys.platform == "linux" and shutil.which("g++")):
+        pytest.skip("the simulated GPU needs Linux, g++, and no real GPU")
+    return simulated_gpu.install(monkeypatch)
+
+
+@pytest.fixture
+def gpu(request):
+    """CuPy, on a real GPU if there is one, and otherwise simulated."""
+    if not HAS_GPU:
+        request.getfixturevalue("card")
+    return sys.modules["cupy"]
+
+
+def require_gpu(request):
+    if not (HAS_GPU or request.config.getoption("--simulate-gpu")):
+        pytest.skip("no usable CUDA GPU")
+    request.getfixturevalue("gpu")
+
 
 # Arrays on this device refuse to turn into NumPy arrays, as CuPy's do.
 _DEVICE = array_api_strict.Device("device1")
@@ -19,28 +53,26 @@ STRICT = eager.Library(
 )
 
 
-@pytest.fixture(params=["numpy", "strict", pytest.param("cupy", marks=needs_gpu)])
+@pytest.fixture(params=["numpy", "strict", "cupy"])
 def library(request):
     """Each array library that the maths must run on."""
-    return (
-        cuda.library()
-        if request.param == "cupy"
-        else {"strict": STRICT}.get(request.param, eager.NUMPY)
-    )
+    if request.param == "cupy":
+        require_gpu(request)
+        return device.library()
+    return STRICT if request.param == "strict" else eager.NUMPY
 
 
-@pytest.fixture
-def strict_library():
-    return STRICT
+EXECUTIONS = {
+    "eager": {"jit": False},
+    "compiled": {"jit": True},
+    "cuda-eager": {"backend": "cuda", "jit": False},
+    "cuda-compiled": {"backend": "cuda", "jit": True},
+}
 
 
-@pytest.fixture(
-    params=[
-        pytest.param({"jit": False}, id="eager"),
-        pytest.param({"jit": True}, id="compiled"),
-        pytest.param({"backend": "cuda"}, id="cuda", marks=needs_gpu),
-    ]
-)
+@pytest.fixture(params=EXECUTIONS)
 def execution(request):
     """Keyword arguments for each way in which a model can run."""
-    return request.param
+    if "cuda" in request.param:
+        require_gpu(request)
+    return dict(EXECUTIONS[request.param])

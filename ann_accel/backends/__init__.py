@@ -1,26 +1,29 @@
 """Where a job runs: the choice of device, and of eager or compiled execution."""
 
+import re
 from functools import cache, partial
 from importlib.util import find_spec
 from numbers import Integral
 from typing import NamedTuple
 
-from ann_accel.backends import cuda, eager
+from ann_accel.backends import eager
+from ann_accel.backends.cuda import device
 from ann_accel.backends.interface import Loader
 
-BACKENDS = ("cpu", "cuda", "auto")
+# Each precision's dtype. The last two let a GPU's large products round their operands further.
+PRECISIONS = {"float64": "float64", "float32": "float32", "tf32": "float32", "bfloat16": "float32"}
 
 
 class BackendUnavailableError(RuntimeError):
     """The backend that was asked for cannot run on this machine."""
 
 
-_cuda_obstacle = cache(cuda.obstacle)
+_cuda_obstacle = cache(device.obstacle)
 
 
 def available_backends() -> tuple[str, ...]:
     """Return the backends that can run on this machine: "cpu", and "cuda" with a usable GPU."""
-    return ("cpu",) if _cuda_obstacle() else ("cpu", "cuda")
+    return ("cpu",) if _cuda_obstacle(None) else ("cpu", "cuda")
 
 
 @cache
@@ -34,40 +37,47 @@ class Backend(NamedTuple):
     name: str
     library: eager.Library
     jit: bool | str
-    n_threads: int | None
+    n_threads: int | None = None
+    precision: str | None = None
 
     def compiles(self, would_pay: bool) -> bool:
-        wanted = would_pay if self.jit == "auto" else bool(self.jit)
-        return wanted and self.name == "cpu" and _has_compiler()
+        if self.jit == "auto":  # Compiled CUDA code is not chosen until it has run on a GPU.
+            return would_pay and self.name == "cpu" and _has_compiler()
+        return bool(self.jit)
 
     def loader(self, compiled: bool) -> Loader:
-        if compiled:
-            from ann_accel.backends.cpu import runner  # Small jobs never pay for this import.
+        """Import a compiler only now, so that small jobs never pay for it."""
+        if not compiled:
+            return partial(eager.load, self.library, self.n_threads)
+        if self.name == "cpu":
+            from ann_accel.backends.cpu import runner as cpu
 
-            return partial(runner.load, self.n_threads)
-        return partial(eager.load, self.library, self.n_threads)
+            return partial(cpu.load, self.n_threads)
+        from ann_accel.backends.cuda import runner as cuda
+
+        return partial(cuda.load, self.library, self.precision)
 
 
-def select(name: str, jit: bool | str = "auto", n_threads: int | None = None) -> Backend:
+def select(
+    name: str, jit: bool | str = "auto", n_threads: int | None = None, precision: str | None = None
+) -> Backend:
     """Return the named backend, or raise an error that says what it lacks."""
-    if name not in BACKENDS:
-        raise ValueError(f"backend must be one of {BACKENDS}, not {name!r}.")
+    if not (match := re.fullmatch(r"cpu|auto|cuda(?::(\d+))?", str(name))):
+        raise ValueError(f'backend must be "cpu", "cuda", "cuda:<number>" or "auto", not {name!r}.')
     if jit not in (True, False, "auto"):
         raise ValueError(f'jit must be True, False or "auto", not {jit!r}.')
     if not (n_threads is None or (isinstance(n_threads, Integral) and n_threads > 0)):
         raise ValueError(f"n_threads must be a positive whole number or None, not {n_threads!r}.")
-    must_compile = jit != "auto" and bool(jit)
-    if name == "cpu" or (name == "auto" and (must_compile or _cuda_obstacle())):
-        if must_compile and not _has_compiler():
+    card = int(match[1]) if match[1] else None
+    if name == "cpu" or (name == "auto" and _cuda_obstacle(card)):
+        if jit not in ("auto", False) and not _has_compiler():
             raise BackendUnavailableError(
                 'jit=True needs llvmlite: pip install llvmlite, or use jit="auto".'
             )
         return Backend("cpu", eager.NUMPY, jit, n_threads and int(n_threads))
-    if obstacle := _cuda_obstacle():
+    if obstacle := _cuda_obstacle(card):
         raise BackendUnavailableError(
-            f'backend="cuda" cannot run: {obstacle} To use the CPU instead, pass backend="cpu", '
+            f'backend="{name}" cannot run: {obstacle} To use the CPU instead, pass backend="cpu", '
             'or call set_params(backend="cpu") on a fitted model.'
         )
-    if must_compile:
-        raise ValueError('backend="cuda" runs eagerly, so jit=True does not apply. Use jit="auto".')
-    return Backend("cuda", cuda.library(), jit, None)
+    return Backend("cuda", device.library(card), jit, precision=precision)

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ class Library(NamedTuple):
     upload: Callable[[Any], Any]  # of a host array or CSR matrix
     download: Callable[[Any], NDArray[Any]]
     take: Callable[[Any, Any], Any] = operator.getitem  # rows, by an index array or a slice
+    scope: Callable[[], AbstractContextManager[Any]] = nullcontext  # around all use of the device
 
 
 # NumPy's own namespace, less the Python wrappers that cost more than a small array's arithmetic.
@@ -33,7 +34,7 @@ NUMPY = Library(SimpleNamespace(**vars(np) | _DIRECT), upload=lambda a: a, downl
 
 
 class EagerRunner:
-    """Keeps the data and the state on the library's device, and waits for it once a run."""
+    """Keeps the data and the state on the library's device, and never waits for it."""
 
     def __init__(self, library: Library, job: Job) -> None:
         self._library, self._function = library, job.function
@@ -43,14 +44,14 @@ class EagerRunner:
         self._progress: tuple[int, Sequence[Any]] = (0, [])
         self.write(job.state)
 
-    def run(self, steps: Steps) -> NDArray[Any]:
+    def run(self, steps: Steps) -> Any:
         xp = self._library.xp
         outputs = self._outputs(steps)
         first = next(outputs)
         if len(steps.counts) == 1:
-            return np.atleast_1d(self._library.download(first))
+            return first[None] if first.ndim == 0 else first
         if first.ndim == 0:
-            return self._library.download(xp.stack([first, *outputs]))
+            return xp.stack([first, *outputs])
         joined = xp.empty(
             (int(steps.counts.sum()), first.shape[1]), dtype=self._dtype, device=first.device
         )
@@ -59,7 +60,7 @@ class EagerRunner:
         for output in outputs:
             joined[end : end + output.shape[0], :] = output
             end += output.shape[0]
-        return self._library.download(joined)
+        return joined
 
     def _outputs(self, steps: Steps) -> Iterator[Any]:
         order = None if steps.order is None else self._library.upload(steps.order)
@@ -87,8 +88,11 @@ class EagerRunner:
 @contextmanager
 def load(library: Library, n_threads: int | None, job: Job) -> Iterator[EagerRunner]:
     with ExitStack() as stack:
+        stack.enter_context(library.scope())
         # Overflow is no event here: formulas rely on it, and callers look for divergence.
         stack.enter_context(np.errstate(all="ignore"))
         if n_threads is not None:
             stack.enter_context(blas.limited(n_threads))
-        yield EagerRunner(library, job)
+        runner = EagerRunner(library, job)
+        stack.callback(runner.__dict__.clear)  # Frees a card's memory, whoever still holds it.
+        yield runner

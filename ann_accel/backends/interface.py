@@ -33,9 +33,10 @@ class Steps(NamedTuple):
 class Runner(Protocol):
     """A job that is loaded on a device."""
 
-    def run(self, steps: Steps) -> NDArray[Any]:
+    def run(self, steps: Steps) -> Any:
         """Return the outputs, joined: a number for each step, or a row for each row.
 
+        They are on the device, which may still be working on them.
         An interrupt leaves the state as it was after some whole step.
         """
 

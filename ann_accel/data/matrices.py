@@ -1,11 +1,14 @@
 """Numeric inputs: features, regression targets and sample weights."""
 
+import math
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
 from sklearn.utils import check_array, column_or_1d
+
+from ann_accel.data.resident import adopted, is_resident, own_device, to_host
 
 # Backends convert these a batch at a time. Anything else becomes the first, once.
 READABLE = tuple(np.dtype(code) for code in "dfbhiqBHIQ?")
@@ -16,15 +19,26 @@ def refuse_masked(values: Any, name: str) -> None:
         raise ValueError(f"{name} has masked entries. Fill them, or leave those rows out.")
 
 
-def as_matrix(values: Any, name: str = "X") -> Any:
-    """Return a finite 2-D array of a READABLE dtype, or a sound CSR array of floats."""
+def as_matrix(values: Any, name: str = "X", resident: bool = False) -> Any:
+    """Return a finite 2-D array of a READABLE dtype, or a sound CSR array of floats.
+
+    With `resident`, an array that is on a GPU stays there.
+    """
+    values = adopted(values)
+    if resident and is_resident(values) and values.ndim == 2 and values.size:
+        with own_device(values):
+            readable = values.dtype in READABLE or values.dtype.kind == "c"
+            values = values if readable else values.astype(READABLE[0])
+        if values.dtype in READABLE and math.isfinite(_largest(values)):
+            return values
+    values = to_host(values)  # What is wrong with a GPU array is found as for any other.
     refuse_masked(values, name)
     if scipy.sparse.issparse(values):
         return _as_csr(values, name)
     if hasattr(values, "iloc") and values.ndim == 2:
         return _converted(values, _frame_dtype(values), name)
     if hasattr(values, "__array__"):
-        values = np.asarray(values.detach() if hasattr(values, "requires_grad") else values)
+        values = np.asarray(values)
         values = values.astype(values.dtype.newbyteorder("="), copy=False)
         if values.ndim == 2 and values.size and values.dtype in READABLE:
             with np.errstate(all="ignore"):
@@ -33,6 +47,11 @@ def as_matrix(values: Any, name: str = "X") -> Any:
         if values.dtype.kind in "mM" and np.isnat(values).any():
             raise ValueError(f"Input {name} contains NaT, a missing time.")
     return _converted(values, READABLE, name)
+
+
+def _largest(numbers: Any) -> float:
+    with own_device(numbers):
+        return max(float(numbers.max()), -float(numbers.min())) if numbers.size else 0.0
 
 
 def _converted(values: Any, dtype: Any, name: str) -> Any:
@@ -84,8 +103,8 @@ def for_precision(matrix: Any, dtype: np.dtype[Any], name: str = "X") -> Any:
     sparse = scipy.sparse.issparse(matrix)
     numbers = matrix.data if sparse else matrix
     if numbers.dtype.kind == "f" and numbers.itemsize > dtype.itemsize:
-        largest = max(numbers.max(initial=0), -numbers.min(initial=0))
-        if largest > np.finfo(dtype).max:
+        largest = _largest(numbers)
+        if largest > float(np.finfo(dtype).max):
             raise ValueError(f'{name} holds {largest:.3g}, too large for {dtype}. Use "float64".')
     if sparse and matrix.dtype != dtype:
         parts = (numbers.astype(dtype), matrix.indices, matrix.indptr)
@@ -97,7 +116,7 @@ def as_target_array(y: Any, warn: bool = True) -> NDArray[Any]:
     """Return y as a dense array, with a single column flattened."""
     if y is None:
         raise ValueError("This estimator requires y to be passed, but the target y is None.")
-    refuse_masked(y, "y")
+    refuse_masked(y := to_host(y), "y")
     given, y = y, y.toarray() if scipy.sparse.issparse(y) else np.asarray(y)
     if isinstance(given, list | tuple) and _may_have_lost_values(y):
         y = np.array(given, dtype=object)
@@ -124,7 +143,7 @@ def as_weights(sample_weight: Any, n_rows: int, dtype: np.dtype[Any]) -> NDArray
     if sample_weight is None:
         return None
     refuse_masked(sample_weight, "sample_weight")
-    weight = np.asarray(sample_weight)
+    weight = np.asarray(to_host(sample_weight))
     if weight.shape not in ((), (n_rows,)):
         raise ValueError(f"sample_weight has shape {weight.shape}, but X has {n_rows} rows.")
     weight = as_matrix(np.broadcast_to(weight, (n_rows,))[:, None], "sample_weight")

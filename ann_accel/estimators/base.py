@@ -21,6 +21,7 @@ from ann_accel.core.losses import Loss
 from ann_accel.core.multilayer import Model
 from ann_accel.core.steps import Predict
 from ann_accel.data.matrices import as_matrix, as_weights, float_dtype, for_precision
+from ann_accel.data.resident import is_cupy
 from ann_accel.estimators.parameters import epoch_settings, hidden_sizes
 from ann_accel.training import lbfgs, passes
 from ann_accel.training.epochs import EpochLoop, Scorer
@@ -225,13 +226,17 @@ class BaseMLP(BaseEstimator, metaclass=ABCMeta):
         return parameters
 
     def _backend(self) -> backends.Backend:
-        return backends.select(self.backend, self.jit, self.n_threads)
+        return backends.select(self.backend, self.jit, self.n_threads, self.precision)
 
     def _dtype(self, natural: np.dtype[Any]) -> np.dtype[Any]:
-        return np.dtype(self.precision) if self.precision else float_dtype(natural)
+        return (
+            np.dtype(backends.PRECISIONS[self.precision])
+            if self.precision
+            else float_dtype(natural)
+        )
 
     def _features(self, X: Any, reset: bool) -> Any:
-        matrix = as_matrix(X)
+        matrix = as_matrix(X, resident=self._backend().name == "cuda")
         plain = isinstance(X, np.ndarray) and not hasattr(self, "feature_names_in_")
         if reset or not plain or matrix.shape[1] != getattr(self, "n_features_in_", None):
             validate_data(self, X, skip_check_array=True, reset=reset)
@@ -248,20 +253,18 @@ class BaseMLP(BaseEstimator, metaclass=ABCMeta):
         X, y = for_precision(X, dtype), for_precision(targets.y, dtype, "y")
         return Problem(model, X, y, as_weights(weight, len(y), dtype), float(self.alpha), backend)
 
-    def _outputs(self, X: Any, readout: Callable[..., Any]) -> NDArray[Any]:
-        """Predict from X as the user gave it."""
-        return self._checked_outputs(self._features(X, reset=False), readout)
+    def _outputs(self, X: Any, readout: Callable[..., Any]) -> Any:
+        """Predict from X as the user gave it. The outputs for a CuPy array stay on the card."""
+        return self._checked_outputs(self._features(X, reset=False), readout, is_cupy(X))
 
-    def _checked_outputs(self, X: Any, readout: Callable[..., Any]) -> NDArray[Any]:
+    def _checked_outputs(self, X: Any, readout: Callable[..., Any], resident: bool = False) -> Any:
         dtype = self._dtype(np.result_type(X.dtype, np.asarray(self.coefs_[0]).dtype))
-        function = Predict(ACTIVATIONS[self.activation], readout)
-        return passes.predict(
-            self._backend(),
-            function,
+        function, parameters = (
+            Predict(ACTIVATIONS[self.activation], readout),
             self._parameters(dtype),
-            for_precision(X, dtype),
-            getattr(self, "t_", 0),
         )
+        X, trained_rows = for_precision(X, dtype), getattr(self, "t_", 0)
+        return passes.predict(self._backend(), function, parameters, X, trained_rows, resident)
 
     def as_problem(self, X: Any, y: Any, sample_weight: Any = None) -> tuple[Problem, Parameters]:
         """Return the cost that training on X and y would minimise, and the weights, in float64."""

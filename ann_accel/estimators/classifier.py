@@ -6,6 +6,7 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
 from sklearn.base import ClassifierMixin
+from sklearn.metrics import accuracy_score
 from sklearn.utils import Tags
 from sklearn.utils._param_validation import StrOptions
 from sklearn.utils.metaestimators import available_if
@@ -17,6 +18,7 @@ from ann_accel.core.losses import LOSSES
 from ann_accel.core.steps import Predict
 from ann_accel.data.labels import encode, find_classes
 from ann_accel.data.matrices import as_matrix, as_target_array
+from ann_accel.data.resident import look_up, to_host
 from ann_accel.estimators.base import BaseMLP, Targets, has_stochastic_solver
 from ann_accel.estimators.parameters import CONSTRAINTS, documented
 from ann_accel.training.epochs import Scorer
@@ -98,10 +100,10 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
     def predict(self, X: Any) -> Any:
         """Return each row's likeliest class, or its row of labels."""
         decisions = self._outputs(X, self._readout().decision)
-        if self._multilabel:
-            labels = decisions.astype(np.int64)
-            return scipy.sparse.csr_matrix(labels) if self._sparse_labels else labels
-        return self.classes_.take(decisions[:, 0].astype(np.intp), mode="clip")
+        if not self._multilabel:
+            return look_up(self.classes_, decisions[:, 0])
+        labels = look_up(np.arange(2), decisions)
+        return scipy.sparse.csr_matrix(to_host(labels)) if self._sparse_labels else labels
 
     def predict_proba(self, X: Any) -> NDArray[Any]:
         """Return the probability of each of `classes_`, for each row."""
@@ -116,7 +118,8 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
         y = as_target_array(y, warn=False)
         if y.dtype == object and y.ndim == 1:
             y = (found := find_classes(y))[found.searchsorted(y)]
-        return super().score(X, as_matrix(y, "y") if y.ndim == 2 else y, sample_weight)
+        y, predicted = as_matrix(y, "y") if y.ndim == 2 else y, to_host(self.predict(X))
+        return accuracy_score(y, predicted, sample_weight=to_host(sample_weight))
 
     def _readout(self) -> readouts.Readout:
         check_is_fitted(self, "classes_")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from sklearn.utils._param_validation import Interval, Options, StrOptions
 
-from ann_accel.backends import BACKENDS
+from ann_accel.backends import PRECISIONS
 from ann_accel.core.activations import ACTIVATIONS
 from ann_accel.training.epochs import Settings
 from ann_accel.training.rules import Adam, Descent, Rule
@@ -30,8 +30,8 @@ CONSTRAINTS: dict[str, list[Any]] = {
     "n_iter_no_change": [_COUNT, Options(Real, {np.inf})],
     "random_state": ["random_state"],
     "verbose": ["verbose"],
-    "backend": [StrOptions(set(BACKENDS))],
-    "precision": [StrOptions({"float32", "float64"}), None],
+    "backend": [str],
+    "precision": [StrOptions(set(PRECISIONS)), None],
     "jit": ["boolean", StrOptions({"auto"})],
     "n_threads": [_COUNT, None],
     **{name: [_COUNT] for name in ("max_iter", "max_fun")},
@@ -89,12 +89,13 @@ n_iter_no_change : int, default=10
     Training stops after more than this many epochs in a row without progress.
 max_fun : int, default=15000
     The most evaluations of the cost that L-BFGS may make.
-backend : {"cpu", "cuda", "auto"}, default="cpu"
+backend : {"cpu", "cuda", "cuda:<number>", "auto"}, default="cpu"
     Where to compute. "auto" is CUDA where it is usable; "cuda" never falls back.
-precision : {"float32", "float64"} or None, default=None
-    None means float32 for float32 input, and float64 for any other.
+precision : {"float64", "float32", "tf32", "bfloat16"} or None, default=None
+    None means float32 for float32 input, and float64 for any other. The last two are float32,
+    except that compiled CUDA code rounds the operands of large products to that format.
 jit : bool or "auto", default="auto"
-    Whether to compile for the CPU. "auto" does when the job is large enough to gain.
+    Whether to compile. "auto" does on a CPU, when the job is large enough to gain.
 n_threads : int or None, default=None
     The most CPU threads to use. None means every core that the process may use.
 

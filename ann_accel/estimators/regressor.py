@@ -13,6 +13,7 @@ from ann_accel.core.activations import ACTIVATIONS, OUTPUTS
 from ann_accel.core.losses import LOSSES
 from ann_accel.core.steps import Predict
 from ann_accel.data.matrices import as_targets
+from ann_accel.data.resident import to_host
 from ann_accel.estimators.base import BaseMLP, Targets, has_stochastic_solver
 from ann_accel.estimators.parameters import CONSTRAINTS, documented
 from ann_accel.training.epochs import Scorer
@@ -78,6 +79,10 @@ class MLPRegressor(RegressorMixin, BaseMLP):
         check_is_fitted(self)
         outputs = self._outputs(X, OUTPUTS[self.out_activation_])
         return outputs[:, 0] if outputs.shape[1] == 1 else outputs
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the coefficient of determination, R², averaged over the targets."""
+        return r2_score(to_host(y), to_host(self.predict(X)), sample_weight=to_host(sample_weight))
 
     def _targets(self, y: Any, fresh: bool, partial: bool, classes: Any = None) -> Targets:
         y = as_targets(y)

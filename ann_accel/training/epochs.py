@@ -111,7 +111,7 @@ class EpochLoop:
         )
 
         def validate(parameters: Parameters) -> float:
-            outputs = predict(parameters)
+            outputs = problem.backend.library.download(predict(parameters))
             return (
                 scorer.score(y, outputs, weight) if all_finite([outputs, *parameters]) else math.nan
             )
@@ -158,6 +158,9 @@ class EpochLoop:
             finally:
                 done = runner.steps_done() - before
                 memory.updates += int(batch[done]) if done < len(batch) else len(updates)
+            if settings.shuffle and problem.backend.name == "cuda":
+                self._order.prepare()  # The card is still busy with these steps.
+            losses = problem.backend.library.download(losses)
             memory.opening_loss = memory.opening_loss or max(float(losses[batch == 0].sum()), 1.0)
             total += float((losses * block.counts[batch]).sum())
             n_rows += int(block.counts.sum())

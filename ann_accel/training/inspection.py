@@ -17,9 +17,9 @@ def inspecting(
     backend: Backend, parameters: Parameters, data: Sequence[Any]
 ) -> Iterator[tuple[Namespace, list[Dense], list[Any], Callable[[Any], Any]]]:
     """Yield (xp, layers, data, download), with the layers and the data on the device."""
-    xp, upload, download, _ = backend.library
-    layers = dense_layers([upload(array) for array in parameters])
-    with np.errstate(all="ignore"):
+    xp, upload, download, *_ = backend.library
+    with backend.library.scope(), np.errstate(all="ignore"):
+        layers = dense_layers([upload(array) for array in parameters])
         yield (
             xp,
             layers,

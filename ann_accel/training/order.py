@@ -30,6 +30,7 @@ class RowOrder:
 
     def __init__(self, split: Split, source: np.random.RandomState | Bookmark) -> None:
         self._key, self._shuffles = split.key, 0
+        self._prepared: tuple[Rows, dict[str, Any]] | None = None  # with the state before it
         if isinstance(source, np.random.RandomState):
             self._random = source
         elif source.key != self._key:
@@ -46,11 +47,23 @@ class RowOrder:
         for _ in range(self._shuffles):
             self._random.shuffle(self.training)
 
+    def prepare(self) -> None:
+        """Draw the next order now, unless that has been done."""
+        if not self._prepared:
+            self._prepared = self.training.copy(), self._random.get_state(legacy=False)
+            self._random.shuffle(self._prepared[0])
+
     def shuffle(self) -> None:
-        self._random.shuffle(self.training)
+        if self._prepared:
+            (self.training, _), self._prepared = self._prepared, None
+        else:
+            self._random.shuffle(self.training)
         self._shuffles += 1
 
     def bookmark(self) -> Bookmark:
+        if self._prepared:  # That order was never used, so its draws are given back.
+            self._random.set_state(self._prepared[1])
+            self._prepared = None
         state, rows = self._random.get_state(legacy=False), (self.training, self.validation)
         return Bookmark(self._key, self._first_state, state, self._shuffles, rows)
 

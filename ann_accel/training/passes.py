@@ -29,8 +29,8 @@ def predictor(
     rows: NDArray[np.int64] | None = None,
     calls: int = 1,
     trained_rows: int = 0,
-) -> Iterator[Callable[..., NDArray[Any]]]:
-    """Yield a function that predicts some rows of X, with new parameters if it is given any."""
+) -> Iterator[Callable[..., Any]]:
+    """Yield a function that predicts rows of X on the device, with new parameters if given any."""
     n_rows = X.shape[0] if rows is None else len(rows)
     load, step_rows, _ = size_job(
         backend, PREDICTING, parameters, X, n_rows * calls, trained_rows * TRAINING.products
@@ -38,7 +38,7 @@ def predictor(
     starts, counts = consecutive(n_rows, step_rows)
     with load(Job(function, parameters, [X], 0, step_rows)) as runner:
 
-        def outputs(new_parameters: Parameters | None = None) -> NDArray[Any]:
+        def outputs(new_parameters: Parameters | None = None) -> Any:
             if new_parameters is not None:
                 runner.write(new_parameters)
             return runner.run(Steps(rows, starts, counts, np.empty((len(starts), 0))))
@@ -47,10 +47,16 @@ def predictor(
 
 
 def predict(
-    backend: Backend, function: Predict, parameters: Parameters, X: Any, trained_rows: int = 0
-) -> NDArray[Any]:
+    backend: Backend,
+    function: Predict,
+    parameters: Parameters,
+    X: Any,
+    trained_rows: int = 0,
+    resident: bool = False,
+) -> Any:
+    """Return the outputs for all of X: on the host, or left on the device if `resident`."""
     with predictor(backend, function, parameters, X, trained_rows=trained_rows) as outputs:
-        return outputs()
+        return outputs() if resident else backend.library.download(outputs())
 
 
 @contextmanager
@@ -68,7 +74,9 @@ def objective(
 
         def cost_and_gradient(at: Parameters) -> tuple[float, Parameters]:
             runner.write(at + zeros)
-            costs = runner.run(Steps(None, starts, counts, scalars))
+            costs = problem.backend.library.download(
+                runner.run(Steps(None, starts, counts, scalars))
+            )
             return float(costs.sum(dtype=np.float64)), runner.read(slice(len(at), None))
 
         yield cost_and_gradient

@@ -11,11 +11,17 @@ from ann_accel.backends import Backend
 from ann_accel.backends.interface import Loader
 from ann_accel.training.problem import Parameters
 
-# A step is bounded in time, so that Ctrl-C is answered, and in memory. Larger batches go in parts.
-STEP_MULTIPLY_ADDS = 2 << 30  # of four-byte numbers, in the forward pass
-STEP_ACTIVATIONS = 8 << 20
-FEWEST_STEP_ROWS, MOST_STEP_ROWS = 256, 2048
-CUDA_STEP_FACTOR = 32
+
+class Limits(NamedTuple):
+    """A step is bounded in time, so that Ctrl-C is answered, and in memory."""
+
+    multiply_adds: int  # of four-byte numbers, in the forward pass
+    activations: int
+    rows: int
+
+
+LIMITS = {"cpu": Limits(2 << 30, 8 << 20, 2048), "cuda": Limits(512 << 30, 128 << 20, 65_536)}
+FEWEST_STEP_ROWS = 256
 EAGER_CHUNK_BYTES = 192 << 10  # in one temporary array; larger ones miss the cache
 
 # Rough costs in seconds, for four-byte numbers on a current processor. Only their ratios matter.
@@ -59,6 +65,7 @@ def size_job(
     long series of short calls is fast too. Without a `batch_size`, any cut of the rows will do.
     """
     itemsize, sparse = parameters[0].itemsize, scipy.sparse.issparse(X)
+    limits = LIMITS[backend.name]
     widths = [bias.size for bias in parameters[1::2]]
     weights = sum(array.size for array in parameters[::2])
     dense = weights - sparse * parameters[0].size
@@ -68,7 +75,7 @@ def size_job(
     per_row = costs.products * (products - weights * COMPILED_MULTIPLY_ADD)
     per_row += sum(widths) * costs.per_unit
     per_step = len(widths) * costs.per_layer + weights * costs.per_weight * itemsize / 4
-    saved = per_row * itemsize / 4 + per_step / min(batch_size or X.shape[0], MOST_STEP_ROWS)
+    saved = per_row * itemsize / 4 + per_step / min(batch_size or X.shape[0], limits.rows)
     compiles = backend.compiles(
         saved * total_rows > costs.least_saving + weights * LOADING_WEIGHT
         and saved * (total_rows + earlier_rows) > costs.compiling
@@ -76,13 +83,11 @@ def size_job(
 
     stays_sparse = sparse and not compiles  # Compiled code spreads each batch out.
     rows = min(
-        STEP_MULTIPLY_ADDS * 4 // itemsize // (dense + scattered if stays_sparse else weights),
-        STEP_ACTIVATIONS // (sum(widths) + (0 if stays_sparse else X.shape[1])),
-        MOST_STEP_ROWS,
+        limits.multiply_adds * 4 // itemsize // (dense + scattered if stays_sparse else weights),
+        limits.activations // (sum(widths) + (0 if stays_sparse else X.shape[1])),
+        limits.rows,
     )
-    if backend.name == "cuda":
-        rows *= CUDA_STEP_FACTOR
-    elif not (compiles or sparse or batch_size):
+    if backend.name == "cpu" and not (compiles or sparse or batch_size):
         rows = min(rows, EAGER_CHUNK_BYTES // (max(widths) * itemsize))
     rows = min(max(rows, FEWEST_STEP_ROWS), batch_size or X.shape[0])
     return Sizing(backend.loader(compiles), rows, compiles)

@@ -4,11 +4,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
 from threadpoolctl import threadpool_info
 
-from ann_accel import BackendUnavailableError, MLPClassifier, Network, backends, check_gradients
-from ann_accel.backends import blas, cuda
+from ann_accel import BackendUnavailableError, MLPClassifier, Network, backends
+from ann_accel.backends import blas
+from ann_accel.backends.cuda import device
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 X = np.random.default_rng(0).normal(size=(120, 4))
@@ -24,7 +24,7 @@ def fails(error):
 
 def cupy_with(device_count, **more):
     runtime = SimpleNamespace(getDeviceCount=device_count)
-    return SimpleNamespace(cuda=SimpleNamespace(runtime=runtime), **more)
+    return SimpleNamespace(cuda=SimpleNamespace(runtime=runtime, **more))
 
 
 @pytest.mark.parametrize(
@@ -33,12 +33,12 @@ def cupy_with(device_count, **more):
         (None, "CuPy cannot be imported.*pip install"),
         (cupy_with(fails(RuntimeError("cudaErrorNoDevice"))), "cudaErrorNoDevice.*driver"),
         (cupy_with(lambda: 0), "no device is visible"),
-        (cupy_with(lambda: 1, ones=fails(OSError("libnvrtc.so"))), "libnvrtc.*pip install"),
+        (cupy_with(lambda: 1, Device=fails(OSError("libnvrtc.so"))), "libnvrtc.*pip install"),
     ],
 )
 def test_without_a_gpu_cuda_says_what_is_missing(monkeypatch, cupy, message):
     monkeypatch.setitem(sys.modules, "cupy", cupy)
-    monkeypatch.setattr(backends, "_cuda_obstacle", cuda.obstacle)
+    monkeypatch.setattr(backends, "_cuda_obstacle", device.obstacle)
     assert backends.available_backends() == ("cpu",)
     assert backends.select("auto").name == "cpu"
     for attempt in (
@@ -49,55 +49,18 @@ def test_without_a_gpu_cuda_says_what_is_missing(monkeypatch, cupy, message):
             attempt()
 
 
-@pytest.fixture
-def transfers(monkeypatch, strict_library):
-    """Put a device that NumPy cannot read in CUDA's place, and list what crosses to and from it."""
-    log = []
-
-    def logged(name):
-        return lambda array: log.append(name) or getattr(strict_library, name)(array)
-
-    library = strict_library._replace(upload=logged("upload"), download=logged("download"))
-    monkeypatch.setattr(backends, "_cuda_obstacle", lambda: None)
-    monkeypatch.setattr(cuda, "library", lambda: library)
-    return log
-
-
-def test_auto_takes_a_usable_gpu(transfers):
+def test_auto_takes_a_usable_gpu_but_does_not_compile_for_it(gpu):
     assert backends.available_backends() == ("cpu", "cuda")
     assert backends.select("auto").name == "cuda"
-    assert backends.select("auto", jit=True).name == "cpu"
-    with pytest.raises(ValueError, match="eagerly"):
-        backends.select("cuda", jit=True)
+    assert not backends.select("auto").compiles(would_pay=True)
 
 
-@pytest.mark.parametrize("settings", [{}, {"solver": "lbfgs"}, {"early_stopping": True}])
-def test_a_device_trains_the_same_model(transfers, settings):
-    on_host, on_device = (
-        MLPClassifier(
-            8, max_iter=4, batch_size=16, random_state=0, backend=backend, **settings
-        ).fit(X, y, sample_weight=y + 1)
-        for backend in ("cpu", "cuda")
-    )
-    assert transfers
-    assert type(on_device.coefs_[0]) is np.ndarray
-    assert_allclose(on_device.predict_proba(X), on_host.predict_proba(X), rtol=1e-10)
-
-
-def test_transfers_do_not_grow_with_the_steps(transfers):
-    counts = []
-    for batch_size in (120, 3):
-        MLPClassifier(8, max_iter=2, batch_size=batch_size, backend="cuda").fit(X, y)
-        counts.append(len(transfers) - sum(counts))
-    assert counts[0] == counts[1]
-
-
-def test_the_textbook_view_works_on_a_device(transfers):
-    on_host, on_device = (Network([4, 5, 3], backend=b, random_state=0) for b in ("cpu", "cuda"))
-    Y = np.eye(3)[y]
-    assert_allclose(on_device.deltas(X, Y)[0], on_host.deltas(X, Y)[0])
-    assert_allclose(on_device.activations(X)[1], on_host.activations(X)[1])
-    assert check_gradients(on_device, X, Y).relative_error < 1e-8
+def test_an_old_or_absent_card_is_refused(card, gpu, monkeypatch):
+    with pytest.raises(BackendUnavailableError, match="no card 2"):
+        backends.select("cuda:2")
+    monkeypatch.setattr(gpu.cuda.Device, "compute_capability", "70")
+    with pytest.raises(BackendUnavailableError, match=r"capability 7\.0"):
+        backends.select("cuda")
 
 
 def test_an_unknown_backend_is_named():

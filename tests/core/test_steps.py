@@ -23,7 +23,8 @@ def run(library, function, state, data, *steps):
     """Run steps given as (start, count, scalars). Return the outputs and the state."""
     starts, counts, scalars = map(np.array, zip(*steps, strict=True))
     with eager.load(library, None, Job(function, state, data, scalars.shape[1], 12)) as runner:
-        return runner.run(Steps(np.arange(12), starts, counts, scalars)), runner.read(slice(None))
+        outputs = runner.run(Steps(np.arange(12), starts, counts, scalars))
+        return library.download(outputs), runner.read(slice(None))
 
 
 def cost_and_gradient(library, data=(X, LABELS), decay=0.0, model=MODEL, parameters=PARAMETERS):

@@ -38,3 +38,11 @@ def test_any_bit_generator_resumes():
 
     resumed = shuffled(Split(50), shuffled(Split(50), random(), 1).bookmark(), 1)
     assert_array_equal(resumed.training, shuffled(Split(50), random(), 2).training)
+
+
+def test_preparing_an_order_changes_nothing():
+    plain, eager = (RowOrder(Split(50), np.random.RandomState(0)) for _ in range(2))
+    for _ in range(3):
+        plain.shuffle(), eager.shuffle(), eager.prepare(), eager.prepare()
+        assert_array_equal(eager.training, plain.training)
+    assert_array_equal(*(shuffled(Split(50), o.bookmark(), 1).training for o in (plain, eager)))

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ann_accel.backends.compiled import ceil_divide
 from ann_accel.plan.graph import PRODUCTS, ROWS, Node, Shape
 from ann_accel.plan.schedule import Group, Plan
 
@@ -24,10 +25,6 @@ SHARD_ROW_TILE = 144  # pays for adding to the shard's sums
 CACHED_WEIGHT_BYTES = 256 << 10
 SMALL_BLOCK, LARGE_BLOCK = 16, 48  # whole vectors, for the transposed copies
 SMALL_MATRIX_HEIGHT = 256  # up to here, small blocks share the work out more evenly
-
-
-def ceil_divide(a: Any, b: int) -> Any:
-    return (a + (b - 1)) // b
 
 
 class Columns(NamedTuple):

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 from llvmlite import ir
 
+from ann_accel.backends.compiled import CACHED_PROGRAMS, Signature, plan_for
 from ann_accel.backends.cpu import team, transfers
 from ann_accel.backends.cpu.emit import INT, INT32, POINTER, Function, Index
 from ann_accel.backends.cpu.frame import Frame, Slots, Tile
@@ -15,23 +15,16 @@ from ann_accel.backends.cpu.layout import Layout
 from ann_accel.backends.cpu.loops import Loop
 from ann_accel.backends.cpu.products import emit_product
 from ann_accel.backends.cpu.target import LOCK, MachineCode, Target
-from ann_accel.backends.interface import StepFunction
-from ann_accel.plan.schedule import Group, schedule
-from ann_accel.plan.trace import trace
+from ann_accel.plan.schedule import Group
 
-CACHED_PROGRAMS = 128
 _X86_FLUSH_BITS, _AARCH64_FLUSH_BIT = 0x8040, 1 << 24
 
 
-class Signature(NamedTuple):
-    """Everything that compiled code depends on. Row counts and scalars are not among it."""
+class Variant(NamedTuple):
+    """Everything that the machine code depends on."""
 
+    signature: Signature
     target: Target
-    function: StepFunction
-    dtype: np.dtype[Any]
-    state_shapes: tuple[tuple[int, ...], ...]
-    sources: tuple[transfers.Source, ...]
-    n_scalars: int
     shards: int = 0  # that sums over the batch are taken in; 0 if they are taken whole
 
 
@@ -42,34 +35,33 @@ class Program(NamedTuple):
     entry: int  # the address of void run(table)
 
 
-def compile_program(signature: Signature) -> Program:
+def compile_program(variant: Variant) -> Program:
     with LOCK:
-        return _compile(signature)
+        return _compile(variant)
 
 
 @lru_cache(CACHED_PROGRAMS)
-def _compile(signature: Signature) -> Program:
-    layout, slots, module = generate(signature)
-    code = MachineCode(signature.target, module)
+def _compile(variant: Variant) -> Program:
+    layout, slots, module = generate(variant)
+    code = MachineCode(variant.target, module)
     return Program(layout, slots, code, code.address("run"))
 
 
 @lru_cache(CACHED_PROGRAMS)
-def lay_out(signature: Signature) -> Layout:
-    target, function, dtype, shapes, sources, n_scalars, shards = signature
-    recorded = trace(function, dtype, shapes, [s.width for s in sources], n_scalars, shards > 0)
-    return Layout(schedule(*recorded), dtype, target.vector_bytes, shards)
+def lay_out(variant: Variant) -> Layout:
+    signature, target, shards = variant
+    return Layout(plan_for(signature, shards > 0), signature.dtype, target.vector_bytes, shards)
 
 
-def generate(signature: Signature) -> tuple[Layout, Slots, ir.Module]:
-    layout, slots, module = lay_out(signature), Slots(), ir.Module()
-    plan, target = layout.plan, signature.target
+def generate(variant: Variant) -> tuple[Layout, Slots, ir.Module]:
+    layout, slots, module = lay_out(variant), Slots(), ir.Module()
+    plan, target = layout.plan, variant.target
     for s, stage in enumerate(plan.stages):
         for g, group in enumerate(stage):
             with Function(module, f"group.{s}.{g}", [POINTER, INT]) as emit:
                 frame = Frame(emit, layout, slots, emit.arguments[1])
                 for tile in _block_tiles(frame, group) if group.shape else _row_tiles(frame):
-                    _emit_tile(frame, signature, group, tile)
+                    _emit_tile(frame, variant, group, tile)
 
     with Function(module, "run", [POINTER]) as emit, _subnormals_flushed(emit, target):
         frame = Frame(emit, layout, slots, 0)
@@ -115,21 +107,21 @@ def _block_tiles(frame: Frame, group: Group) -> Iterator[Tile]:
             yield Tile(row, (shape[0] - row).at_most(block), panel, number)
 
 
-def _emit_tile(frame: Frame, signature: Signature, group: Group, tile: Tile) -> None:
+def _emit_tile(frame: Frame, variant: Variant, group: Group, tile: Tile) -> None:
     state = frame.layout.plan.state
     for kernel in group.kernels:
         node = kernel.nodes[0]
         if kernel.is_loop:
-            Loop(frame, kernel, tile, signature.n_scalars).emit()
+            Loop(frame, kernel, tile, variant.signature.n_scalars).emit()
         elif node.op == "data":
-            transfers.emit_gather(frame, node, signature.sources[node.detail], tile)
+            transfers.emit_gather(frame, node, variant.signature.sources[node.detail], tile)
         else:
-            emit_product(frame, signature.target, node, tile)
+            emit_product(frame, variant.target, node, tile)
         for node in kernel.nodes:
             if node.op == "store_output":
                 transfers.emit_output(frame, node, tile)
             elif node.op == "store_state" and state[node.detail] in frame.layout.transposed:
-                transfers.emit_transposed_copy(frame, signature.target, state[node.detail], tile)
+                transfers.emit_transposed_copy(frame, variant.target, state[node.detail], tile)
 
 
 @contextmanager

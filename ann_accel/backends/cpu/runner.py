@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ann_accel.backends.compiled import Signature, ceil_divide, checked_steps
 from ann_accel.backends.cpu.frame import CALL_SLOTS
-from ann_accel.backends.cpu.layout import LINE_BYTES, Buffer, ceil_divide
-from ann_accel.backends.cpu.program import Signature, compile_program, lay_out
+from ann_accel.backends.cpu.layout import LINE_BYTES, Buffer
+from ann_accel.backends.cpu.program import Variant, compile_program, lay_out
 from ann_accel.backends.cpu.staffing import Staffing, most_threads, shards_for
 from ann_accel.backends.cpu.target import host
 from ann_accel.backends.cpu.team import Team
-from ann_accel.backends.cpu.transfers import Source, source_slots
+from ann_accel.backends.cpu.transfers import source_slots
 from ann_accel.backends.interface import Job, Steps
 
 # In vector operations for each thread: about 4 ms. Ctrl-C is answered between native calls.
@@ -24,11 +25,9 @@ PAGE_BYTES = 4096
 
 class CompiledRunner:
     def __init__(self, job: Job, n_threads: int | None) -> None:
-        dtype, shapes = job.state[0].dtype, tuple(array.shape for array in job.state)
-        sources = tuple(Source.of(array) for array in job.data)
-        signature = Signature(host(), job.function, dtype, shapes, sources, job.n_scalars)
-        signature = signature._replace(shards=shards_for(lay_out(signature), job.max_rows))
-        self._job, self._program = job, compile_program(signature)
+        variant = Variant(Signature.of(job), host())
+        variant = variant._replace(shards=shards_for(lay_out(variant), job.max_rows))
+        self._job, self._program = job, compile_program(variant)
         self._layout = self._program.layout
 
         most = most_threads(self._layout, job.max_rows, n_threads)
@@ -124,7 +123,7 @@ class CompiledRunner:
         return int(self._tables[0, self._program.slots["steps_done"]])
 
     def run(self, steps: Steps) -> NDArray[Any]:
-        order, starts, counts, scalars = self._checked(steps)
+        order, starts, counts, scalars = checked_steps(self._job, steps)
         node, n_steps, ends = self._layout.plan.output, len(starts), counts.cumsum()
         positions = ends - counts
         shape = (int(ends[-1]), node.shape[1]) if node.by_row else (n_steps,)
@@ -142,22 +141,6 @@ class CompiledRunner:
             rows = int(ends[last - 1] - positions[first])
             self._staffing.report(time.perf_counter() - start, rows, last - first)
         return output
-
-    def _checked(self, steps: Steps) -> Steps:
-        """Native code trusts every index, so none reaches it unseen."""
-        order = None if steps.order is None else np.ascontiguousarray(steps.order, np.int64)
-        starts, counts = (np.ascontiguousarray(array, np.int64) for array in steps[1:3])
-        n_rows = min(array.shape[0] for array in self._job.data)
-        if (
-            (order is not None and order.view(np.uint64).max() >= n_rows)
-            or steps.scalars.shape != (len(starts), self._job.n_scalars)
-            or starts.shape != counts.shape
-            or starts.min() < 0
-            or not 0 < counts.min() <= counts.max() <= self._job.max_rows
-            or (starts + counts).max() > (n_rows if order is None else len(order))
-        ):
-            raise IndexError("The steps do not fit the job's data.")
-        return Steps(order, starts, counts, np.ascontiguousarray(steps.scalars, np.float64))
 
 
 def load(n_threads: int | None, job: Job) -> closing[CompiledRunner]:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import scipy.sparse
 from llvmlite import ir
 
+from ann_accel.backends.compiled import Source
 from ann_accel.backends.cpu.emit import BYTE, INT, POINTER, Function, Index, Pointer, Value, type_of
 from ann_accel.backends.cpu.frame import Frame, Tile, View
 from ann_accel.backends.cpu.layout import LINE_BYTES, Columns
@@ -15,22 +16,6 @@ from ann_accel.backends.cpu.target import MachineCode, Target
 from ann_accel.plan.graph import Node
 
 PREFETCHED_BYTES = 512  # of each row of the next tile; the processor follows longer rows itself
-
-
-class Source(NamedTuple):
-    """What compiled code needs to know of a data array. Its size and strides may vary."""
-
-    dtype: np.dtype[Any]
-    width: int
-    adjacent: bool  # whether a row's numbers lie side by side
-    index_dtypes: tuple[np.dtype[Any], ...] = ()  # of a CSR matrix's indptr and indices
-
-    @classmethod
-    def of(cls, array: Any) -> "Source":
-        width = array.shape[1]
-        if scipy.sparse.issparse(array):
-            return cls(array.dtype, width, False, (array.indptr.dtype, array.indices.dtype))
-        return cls(array.dtype, width, width == 1 or array.strides[1] == array.itemsize)
 
 
 def source_slots(index: int, array: Any) -> dict[tuple[str, int], int]:

@@ -5,6 +5,7 @@ import pytest
 from llvmlite import binding as llvm
 
 from ann_accel import MLPClassifier
+from ann_accel.backends.compiled import Signature
 from ann_accel.backends.cpu import products, program, runner, staffing, team, transfers
 from ann_accel.backends.cpu.target import Target
 from ann_accel.backends.interface import Job, Steps
@@ -19,8 +20,7 @@ y = X[:, :3].argmax(axis=1)
 SHAPES = ((40, 70), (70,), (70, 3), (3,)) * 2
 FUNCTION = Accumulate(Model(ACTIVATIONS["tanh"], LOSSES["log_loss"]))
 JOB = Job(FUNCTION, [np.zeros(shape) for shape in SHAPES], [X, y[:, None]], 2, 200)
-SOURCES = tuple(map(transfers.Source.of, JOB.data))
-SIGNATURE = program.Signature(runner.host(), FUNCTION, X.dtype, SHAPES, SOURCES, 2)
+VARIANT = program.Variant(Signature.of(JOB), runner.host())
 STEPS = Steps(None, np.array([0]), np.array([200]), np.ones((1, 2)))
 
 
@@ -63,7 +63,7 @@ def test_new_settings_and_row_counts_reuse_the_code():
 def test_thread_limits(monkeypatch, n_threads, limit, expected):
     monkeypatch.setattr(staffing, "_cores", lambda physical: 4 if physical else 8)
     monkeypatch.setenv("OMP_NUM_THREADS", limit)
-    layout = program.lay_out(SIGNATURE)
+    layout = program.lay_out(VARIANT)
     assert staffing.most_threads(layout, 10_000, n_threads) == expected
     assert staffing.most_threads(layout, 1, n_threads) == 1
 
@@ -96,7 +96,9 @@ def test_the_code_compiles_for_aarch64(monkeypatch, dtype, shards):
     monkeypatch.setattr(
         transfers, "_transpose", lambda *a: Listing(target, transfers.transpose_module(*a))
     )
-    *_, module = program.generate(SIGNATURE._replace(target=target, dtype=dtype, shards=shards))
+    *_, module = program.generate(
+        program.Variant(VARIANT.signature._replace(dtype=dtype), target, shards)
+    )
     Listing(target, module)
     Listing(target, team.team_module(target))
     assert all(word in "".join(listings) for word in ("fmla", "FPCR", "isb"))

@@ -1,0 +1,91 @@
+"""A card, through CuPy: whether it works, its memory, and the arrays that go to and from it."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from ann_accel.backends.eager import Library
+
+OLDEST_CAPABILITY = 75
+# CuPy stages each upload in pinned host memory of the same size, so large arrays go in pieces.
+UPLOAD_BYTES = 64 << 20
+
+_INSTALL = (
+    "Install the extra that matches the CUDA version shown by nvidia-smi: in a checkout of "
+    'ann_accel, pip install ".[cuda13]" or pip install ".[cuda12]".'
+)
+
+
+def obstacle(card: int | None = None) -> str | None:
+    """Say what keeps a card from being used and how to mend it. None is CuPy's current card."""
+    try:
+        import cupy
+    except ImportError as error:
+        return f"CuPy cannot be imported ({error}). {_INSTALL}"
+    try:
+        if not (count := cupy.cuda.runtime.getDeviceCount()):
+            raise RuntimeError("no device is visible")
+    except RuntimeError as error:
+        return (
+            f"CuPy finds no usable GPU ({error}). It needs an NVIDIA card and a current NVIDIA "
+            "driver: install the driver, then check nvidia-smi and CUDA_VISIBLE_DEVICES."
+        )
+    if card is not None and card >= count:
+        return f"The visible GPUs are numbered 0 to {count - 1}, so there is no card {card}."
+    try:
+        with cupy.cuda.Device(card) as device:
+            if (capability := int(device.compute_capability)) < OLDEST_CAPABILITY:
+                return f"The GPU has compute capability {capability / 10}, and 7.5 is needed."
+            probe = cupy.ones((2, 2))
+            (probe @ probe).get()
+    except MemoryError:
+        return None  # The card works, and may have room again by the time that it is used.
+    except Exception as error:  # Each missing CUDA library fails with a type of its own.
+        return f"CuPy finds a GPU but cannot compute on it ({error}). {_INSTALL}"
+    return None
+
+
+def library(card: int | None = None) -> Library:
+    import array_api_compat.cupy as xp
+    import cupy
+
+    return Library(xp, _upload, cupy.asnumpy, scope=partial(_scope, card))
+
+
+@contextmanager
+def _scope(card: int | None) -> Iterator[None]:
+    import cupy
+
+    with cupy.cuda.Device(card):
+        try:
+            yield
+        except cupy.cuda.memory.OutOfMemoryError as error:
+            traceback.clear_frames(error.__traceback__)  # They hold the arrays.
+            cupy.get_default_memory_pool().free_all_blocks()
+            raise MemoryError(
+                f"The GPU ran out of memory ({error}). The data and the network must fit on it: "
+                'use float32, a smaller batch or network, or backend="cpu".'
+            ) from None
+
+
+def _upload(array: Any) -> Any:
+    import cupy
+
+    if isinstance(array, cupy.ndarray):
+        return cupy.asarray(array)  # a copy only if it is on another card
+    if scipy.sparse.issparse(array):
+        from cupyx.scipy.sparse import csr_matrix
+
+        canonical = array.copy()
+        canonical.sum_duplicates()
+        return csr_matrix(canonical)
+    resident = cupy.empty(array.shape, array.dtype)
+    rows = max(1, UPLOAD_BYTES // array[:1].nbytes)
+    for start in range(0, len(array), rows):
+        resident[start : start + rows].set(np.ascontiguousarray(array[start : start + rows]))
+    return resident

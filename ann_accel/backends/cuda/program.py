@@ -1,0 +1,149 @@
+"""Turns a plan into CUDA C. The source needs no header and uses no warp instruction."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ann_accel.backends.compiled import CACHED_PROGRAMS, Signature, Source, ceil_divide, plan_for
+from ann_accel.backends.cuda.blocks import Block, Tile, Writer
+from ann_accel.backends.cuda.layout import (
+    BLOCK_ROWS,
+    ROW_TILE,
+    THREADS,
+    Layout,
+    Piece,
+)
+from ann_accel.backends.cuda.loops import Loop
+from ann_accel.backends.cuda.products import emit_product
+from ann_accel.plan.graph import Node
+
+REFRESH_BLOCKS = 128
+
+_PRELUDE = """\
+#define INFINITE __longlong_as_double(0x7ff0000000000000LL)
+struct Step { long long start, count, position; double scalars[SCALARS]; };
+struct Call { const Step* steps; const long long* order; real* output; long long done; };
+__device__ inline int lesser(int a, int b) { return a < b ? a : b; }
+__device__ inline unsigned short bfloat16(float x) {  // rounds to nearest, ties to even
+  unsigned bits = __float_as_uint(x);
+  return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}"""
+_INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long long"}
+
+
+def c_type(dtype: np.dtype[Any]) -> str:
+    if dtype.kind == "f":
+        return "float" if dtype.itemsize == 4 else "double"
+    return f"{'signed' if dtype.kind == 'i' else 'unsigned'} {_INTEGERS[dtype.itemsize]}"
+
+
+class Program(NamedTuple):
+    """Kernel `launch_i` is `layout.launches[i]`. All kernels take the same 64-bit arguments:
+
+    the addresses of the arena and of the `Call`, the arena's rows, a number of steps, and three
+    for each data array. `advance` counts that many steps as done, and the others work on the step
+    that is that far ahead. `refresh` derives the state's copies from the state.
+    """
+
+    layout: Layout
+    source: str
+
+
+@lru_cache(CACHED_PROGRAMS)
+def generate(signature: Signature, large: frozenset[int], narrow: bool) -> Program:
+    layout, emit = Layout(plan_for(signature), signature.dtype, large, narrow), Writer()
+    emit.line(f"typedef {c_type(signature.dtype)} real;")
+    emit.line(_PRELUDE.replace("SCALARS", str(signature.n_scalars + 1)))  # C has no empty array.
+    with _kernel(emit, "advance", signature):
+        emit.line("((Call*)call_address)->done += ahead;")
+    with _kernel(emit, "refresh", signature):
+        _emit_refresh(Block(emit, layout, Tile("0", "0", "1", 1)))
+    for i, launch in enumerate(layout.launches):
+        if not isinstance(launch, Node):
+            with _kernel(emit, f"launch_{i}", signature):
+                _emit_launch(emit, layout, launch, signature.sources)
+    return Program(layout, "\n".join(emit.lines) + "\n")
+
+
+@contextmanager
+def _kernel(emit: Writer, name: str, signature: Signature) -> Iterator[None]:
+    names = ["arena_address", "call_address", "capacity", "ahead"]
+    names += [f"data_{i}_{part}" for i in range(len(signature.sources)) for part in range(3)]
+    bounds = f"__launch_bounds__({THREADS}, 2)"  # Aiming for more blocks spills registers.
+    parameters = ", ".join(f"long long {name}" for name in names)
+    with emit.scope(f'extern "C" __global__ {bounds} void {name}({parameters})'):
+        emit.line("char* const arena = (char*)arena_address;")
+        emit.line("const int thread = threadIdx.x;")
+        yield
+
+
+def _emit_refresh(block: Block) -> None:
+    emit, layout = block.emit, block.layout
+    for node in (node for node in layout.plan.state if len(layout.buffers[node]) > 1):
+        with (
+            emit.loop("blockIdx.x", node.shape[0], REFRESH_BLOCKS) as row,
+            emit.loop("thread", node.shape[1], THREADS) as column,
+        ):
+            block.store(node, row, column, emit.let("real", block.load(node, row, column)))
+
+
+def _emit_launch(
+    emit: Writer, layout: Layout, pieces: Sequence[Piece], sources: Sequence[Source]
+) -> None:
+    shared = max(layout.shared_bytes.get(piece, 0) for piece in pieces) // layout.dtype.itemsize
+    emit.line(f"__shared__ real shared[{shared + 1}], scratch[{THREADS * BLOCK_ROWS}];")
+    emit.line("const Call call = *(const Call*)call_address;")
+    emit.line("const long long number = call.done + ahead;")
+    emit.line("const Step& step = call.steps[number];")
+    emit.line("real* const output = call.output;")
+    emit.line("const int rows = step.count;")
+    first = 0
+    for piece in sorted(pieces, key=lambda piece: piece.shape is None):  # Row tiles vary in number.
+        number = f"((int)blockIdx.x - {first})"
+        limit = f"{number} < {piece.tiles(0)}" if piece.shape else f"{number} * {ROW_TILE} < rows"
+        with emit.when(f"{number} >= 0 && {limit}"):
+            block = Block(emit, layout, _tile(emit, piece, number))
+            for kernel in piece.kernels:
+                if kernel.is_loop:
+                    Loop(block, kernel).emit()
+                elif (node := kernel.nodes[0]).op == "data":
+                    _emit_gather(block, node, sources[node.detail])
+                else:
+                    emit_product(block, node)
+                emit.synchronize()
+        first += piece.tiles(0)
+
+
+def _tile(emit: Writer, piece: Piece, number: str) -> Tile:
+    height, width = piece.tile
+    across = ceil_divide(piece.shape[1], width) if piece.shape else 1
+    first_row = emit.let("int", f"{number} / {across} * {height}")
+    rows = emit.let(
+        "int", f"lesser({height}, {piece.shape[0] if piece.shape else 'rows'} - {first_row})"
+    )
+    first_column = emit.let("int", f"{number} % {across} * {width}")
+    return Tile(number, first_row, rows, height, first_column, width)
+
+
+def _emit_gather(block: Block, node: Node, source: Source) -> None:
+    emit, row = block.emit, block.at(block.row)
+    parts = [f"data_{node.detail}_{part}" for part in range(3)]
+    position = f"step.start + {block.at(f'lesser({block.row}, {block.tile.height} - 1)')}"
+    index = emit.let("long long", f"call.order ? call.order[{position}] : {position}")
+    with block.each_element(source.width) as column:
+        address = f"{parts[0]} + {index} * {parts[1]} + {column} * {parts[2]}"
+        value = "0" if source.index_dtypes else f"*(const {c_type(source.dtype)}*)({address})"
+        block.store(node, row, column, emit.let("real", value))
+    if source.index_dtypes:  # The upload has merged duplicates, so no two threads meet.
+        types = map(c_type, (source.dtype, *source.index_dtypes))
+        values, starts, columns = (f"((const {t}*){p})" for t, p in zip(types, parts, strict=True))
+        first = emit.let("long long", f"{starts}[{index}]")
+        emit.synchronize()
+        with (
+            emit.when(f"{block.row} < {block.tile.height}"),
+            emit.loop(block.lane, f"{starts}[{index} + 1] - {first}", block.lanes) as entry,
+        ):
+            block.store(node, row, f"{columns}[{first} + {entry}]", f"{values}[{first} + {entry}]")

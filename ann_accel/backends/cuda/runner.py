@@ -1,0 +1,172 @@
+"""Runs a job as compiled CUDA code, with many steps in one graph and no wait between them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache
+from itertools import groupby
+from typing import Any
+
+import cupy
+import numpy as np
+from numpy.typing import NDArray
+
+from ann_accel.backends.compiled import CACHED_PROGRAMS, Signature, checked_steps, plan_for
+from ann_accel.backends.cuda import cublas
+from ann_accel.backends.cuda.layout import THREADS, capacity, large_products
+from ann_accel.backends.cuda.program import REFRESH_BLOCKS, generate
+from ann_accel.backends.eager import Library
+from ann_accel.backends.interface import Job, Steps
+from ann_accel.plan.graph import ROWS, Node
+
+GRAPH_STEPS = (32, 1)  # the lengths of graph that a run is made of
+
+
+@lru_cache(CACHED_PROGRAMS)
+def _module(source: str) -> Any:
+    return cupy.RawModule(code=source)
+
+
+def _addresses(array: Any) -> list[int]:
+    if hasattr(array, "indptr"):
+        return [part.data.ptr for part in (array.data, array.indptr, array.indices)]
+    return [array.data.ptr, *array.strides]
+
+
+class GraphRunner:
+    """Everything that a graph touches is allocated first, and lives as long as the graph."""
+
+    def __init__(
+        self, library: Library, precision: str | None, job: Job, cleanup: ExitStack
+    ) -> None:
+        cleanup.callback(self.__dict__.clear)  # Frees the card's memory, whoever still holds us.
+        self._library, self._done = library, 0
+        self._job = job = job._replace(data=[library.upload(array) for array in job.data])
+        self._data = [number for array in job.data for number in _addresses(array)]
+        signature = Signature.of(job)
+        if signature.dtype == np.float64 or precision is None:
+            precision = signature.dtype.name
+        large = large_products(plan_for(signature), job.max_rows)
+        self._layout, source = generate(signature, large, precision == "bfloat16")
+        launches = enumerate(self._layout.launches)
+        names = [
+            "advance",
+            "refresh",
+            *(f"launch_{i}" for i, x in launches if not isinstance(x, Node)),
+        ]
+        self._kernels = {name: _module(source).get_function(name) for name in names}
+        for kernel in self._kernels.values():
+            kernel.compile()  # Nothing may load during a capture.
+
+        self._arena = cupy.empty(self._layout.end.start(job.max_rows), np.uint8)
+        self._call = cupy.empty(4, np.int64)
+        self._graphs: dict[tuple[int, int], Any] = {}
+        self._in_use: list[Any] = []
+        # Graphs are captured here, and replayed on the caller's stream with everything else.
+        self._capture = cupy.cuda.Stream(non_blocking=True)
+        if large:
+            self._workspace = cupy.empty(cublas.WORKSPACE_BYTES, np.uint8)
+            where = (self._workspace.data.ptr, self._capture.ptr)
+            self._multiplier = cublas.Multiplier(precision, *where, cleanup)
+        cleanup.callback(cupy.cuda.get_current_stream().synchronize)
+        self.write(job.state)
+
+    def _launch(self, name: str, blocks: int, threads: int = THREADS, ahead: int = 0) -> None:
+        arguments = (
+            self._arena.data.ptr,
+            self._call.data.ptr,
+            capacity(self._job.max_rows),
+            ahead,
+            *self._data,
+        )
+        self._kernels[name]((blocks,), (threads,), tuple(map(np.int64, arguments)))
+
+    def _matrix(self, node: Node, form: str, rows: int, transposed: bool = False) -> cublas.Matrix:
+        buffer, (height, width) = self._layout.buffers[node][form], node.shape
+        address = self._arena.data.ptr + buffer.start(self._job.max_rows)
+        return cublas.Matrix(
+            address, rows if height == ROWS else height, width, buffer.stride, transposed
+        )
+
+    def _captured(self, rows: int, n_steps: int) -> Any:
+        layout, form = self._layout, self._layout.operand_form
+        products = {
+            node: self._multiplier.prepare(
+                self._matrix(node.args[0], form, rows, node.detail == "aTb"),
+                self._matrix(node.args[1], form, rows, node.detail == "abT"),
+                self._matrix(node, "plain", rows),
+            )
+            for node in layout.library
+        }
+        with self._capture:
+            self._capture.begin_capture()
+            try:
+                for ahead in range(n_steps):
+                    for i, launch in enumerate(layout.launches):
+                        if isinstance(launch, Node):
+                            self._multiplier.multiply(products[launch])
+                        else:
+                            self._launch(
+                                f"launch_{i}", sum(p.tiles(rows) for p in launch), ahead=ahead
+                            )
+                self._launch("advance", 1, 1, n_steps)
+            finally:
+                graph = self._capture.end_capture()
+        return graph
+
+    def run(self, steps: Steps) -> Any:
+        order, starts, counts, scalars = checked_steps(self._job, steps)
+        node, upload, ends = self._layout.plan.output, self._library.upload, counts.cumsum()
+        shape = (int(ends[-1]), node.shape[1]) if node.by_row else (len(starts),)
+        table = np.column_stack([starts, counts, ends - counts, scalars.view(np.int64), 0 * starts])
+        output = cupy.empty(shape, self._layout.dtype)
+        self._in_use = [upload(table), None if order is None else upload(order), output]
+        self._call.set(
+            np.array([*(0 if a is None else a.data.ptr for a in self._in_use), 0], np.int64)
+        )
+        # Only the library's products have their row count fixed by the capture.
+        sizes = counts.tolist() if self._layout.library else [self._job.max_rows] * len(counts)
+        for rows, run in groupby(sizes):
+            remaining = len(list(run))
+            for length in GRAPH_STEPS:
+                replays, remaining = divmod(remaining, length)
+                if replays and (rows, length) not in self._graphs:
+                    self._graphs[rows, length] = self._captured(rows, length)
+                for _ in range(replays):
+                    self._graphs[rows, length].launch()
+                    self._done += length
+        return output
+
+    def steps_done(self) -> int:
+        return self._done
+
+    def _within(self, image: NDArray[np.uint8], origin: int, node: Node) -> NDArray[Any]:
+        """View a state array in a host image of the arena that starts at byte `origin`."""
+        buffer, dtype = self._layout.buffers[node]["plain"], self._layout.dtype
+        strides = (buffer.stride * dtype.itemsize, dtype.itemsize)
+        return np.ndarray(node.shape, dtype, image, buffer.offset - origin, strides)
+
+    def write(self, state: Sequence[NDArray[Any]]) -> None:
+        image = np.zeros(self._layout.state_bytes, np.uint8)
+        for node, array in zip(self._layout.plan.state, state, strict=True):
+            self._within(image, 0, node)[...] = array
+        self._arena[: len(image)].set(image)
+        self._launch("refresh", REFRESH_BLOCKS)
+
+    def read(self, part: slice) -> list[NDArray[Any]]:
+        nodes = self._layout.plan.state
+        offsets = [
+            *(self._layout.buffers[n]["plain"].offset for n in nodes),
+            self._layout.state_bytes,
+        ]
+        first, last, _ = part.indices(len(nodes))
+        image = self._arena[offsets[first] : offsets[last]].get()
+        return [
+            self._within(image, offsets[first], node).reshape(like.shape).copy()
+            for node, like in zip(nodes[part], self._job.state[part], strict=True)
+        ]
+
+
+@contextmanager
+def load(library: Library, precision: str | None, job: Job) -> Iterator[GraphRunner]:
+    with library.scope(), ExitStack() as cleanup:
+        yield GraphRunner(library, precision, job, cleanup)

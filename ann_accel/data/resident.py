@@ -1,0 +1,42 @@
+"""Arrays that are already on a GPU: CuPy's, PyTorch's and JAX's."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+
+def is_resident(values: Any) -> bool:
+    return hasattr(values, "__cuda_array_interface__")
+
+
+def is_cupy(values: Any) -> bool:
+    return type(values).__module__.partition(".")[0] == "cupy"
+
+
+def adopted(values: Any) -> Any:
+    """Return a GPU array as CuPy's, without a copy. Anything else only loses its gradient."""
+    values = values.detach() if getattr(values, "requires_grad", False) is True else values
+    if is_cupy(values) or not is_resident(values):
+        return values
+    import cupy
+
+    return cupy.from_dlpack(values)
+
+
+def to_host(values: Any) -> Any:
+    values = adopted(values)
+    return values.get() if is_resident(values) else values
+
+
+def own_device(array: Any) -> AbstractContextManager[Any]:
+    """Make an adopted array's card the current one."""
+    return array.device if is_resident(array) else nullcontext()
+
+
+def look_up(table: Any, positions: Any) -> Any:
+    """Return table[positions], on the positions' card if it can hold the table's values."""
+    if not (is_resident(positions) and table.dtype.kind in "biuf"):
+        return table.take(to_host(positions).astype(int))
+    import cupy
+
+    with positions.device:
+        return cupy.asarray(table)[positions.astype(int)]

@@ -1,0 +1,96 @@
+"""Generated CUDA code against eager NumPy, and through NVIDIA's own compiler."""
+
+import re
+from functools import partial
+
+import numpy as np
+import pytest
+import random_jobs
+from random_jobs import random_case
+
+from ann_accel.backends import select
+from ann_accel.backends.compiled import Signature, plan_for
+from ann_accel.backends.cuda import layout, loops, program
+from ann_accel.backends.interface import Job, Steps
+from ann_accel.plan.graph import ELEMENTWISE, Node
+
+
+def assert_matches_eager(job, steps, precision=None, tolerance=None):
+    backend = select("cuda", jit=True, precision=precision)
+    download = backend.library.download
+    random_jobs.assert_matches_eager(backend.loader(True), job, steps, download, tolerance)
+
+
+@pytest.fixture
+def all_large(monkeypatch):
+    monkeypatch.setattr(layout, "LIBRARY_WEIGHTS", 0)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_staged_step(gpu, seed):
+    assert_matches_eager(*random_case(seed))
+
+
+@pytest.mark.parametrize("seed", range(24, 40))
+def test_with_some_products_in_the_library(gpu, monkeypatch, seed):
+    monkeypatch.setattr(layout, "LIBRARY_WEIGHTS", 0 if seed < 32 else 1000)
+    assert_matches_eager(*random_case(seed))
+
+
+def test_values_too_wide_for_shared_memory(gpu):
+    assert_matches_eager(*random_case(0, [5, 1100, 3, 1100], 6, "d"))
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("tf32", 1e-2), ("bfloat16", 5e-2)])
+@pytest.mark.parametrize("seed", range(4))
+def test_reduced_precision(gpu, all_large, precision, tolerance, seed):
+    assert_matches_eager(*random_case(seed, [40, 33, 20, 9], 32, "f"), precision, tolerance)
+
+
+def test_bfloat16_rounds_to_nearest_even(gpu, all_large):
+    ulp = 2.0**-7
+    x = np.array([[1 + ulp / 2, 1 + 3 * ulp / 2, 1 + 0.51 * ulp, -1 - 0.49 * ulp]], np.float32)
+    job = Job(lambda xp, s, d, _: (s, d[0] @ s[0]), [np.eye(4, dtype=np.float32)], [x], 0, 1)
+    backend = select("cuda", jit=True, precision="bfloat16")
+    steps = Steps(None, np.array([0]), np.array([1]), np.empty((1, 0)))
+    output, _ = random_jobs.results(backend.loader(True)(job), steps, backend.library.download)
+    assert output.tolist() == [[1, 1 + 2 * ulp, 1 + ulp, -1]]
+
+
+def generated(job, precision=None):
+    signature = Signature.of(job)
+    large = layout.large_products(plan_for(signature), job.max_rows)
+    return program.generate(signature, large, precision == "bfloat16")
+
+
+def test_small_networks_take_three_launches_and_large_ones_use_the_library():
+    small, large = (
+        generated(random_case(0, s, 200, "f")[0]) for s in ([64, 100, 10], [784, 1024, 10])
+    )
+    assert [isinstance(launch, Node) for launch in small.layout.launches] == [False] * 3
+    assert {node.detail for node in large.layout.library} == {"ab", "aTb"}
+
+
+def test_every_recorded_operation_has_cuda_code():
+    assert set(loops.OPERATIONS) == ELEMENTWISE
+
+
+HEADLINE = [([64, 100, 10], 200), ([784, 256, 128, 10], 128), ([784, 1024, 1024, 10], 1024)]
+CASES = [partial(random_case, seed) for seed in range(12)]
+CASES += [partial(random_case, 0, sizes, batch, "f") for sizes, batch in HEADLINE]
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
+@pytest.mark.parametrize("case", range(len(CASES)))
+def test_nvrtc_compiles_it_without_spills(architecture, case):
+    nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
+    job, _ = CASES[case]()
+    source = generated(job, "bfloat16" if job.state[0].dtype == np.float32 else None).source
+    _, handle = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], [])
+    options = [f"--gpu-architecture={architecture}".encode(), b"--ptxas-options=-v"]
+    (status,) = nvrtc.nvrtcCompileProgram(handle, len(options), options)
+    log = b" " * nvrtc.nvrtcGetProgramLogSize(handle)[1]
+    nvrtc.nvrtcGetProgramLog(handle, log)
+    nvrtc.nvrtcDestroyProgram(handle)
+    assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log.decode()
+    assert set(re.findall(rb"(\d+) bytes spill", log)) == {b"0"}
