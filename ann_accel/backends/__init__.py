@@ -63,7 +63,9 @@ def select(
 ) -> Backend:
     """Return the named backend, or raise an error that says what it lacks."""
     if not (match := re.fullmatch(r"cpu|auto|cuda(?::(\d+))?", str(name))):
-        raise ValueError(f'backend must be "cpu", "cuda", "cuda:<number>" or "auto", not {name!r}.')
+        raise ValueError(
+            f"The 'backend' parameter must be cpu, cuda, cuda:<number> or auto: {name!r}."
+        )
     if jit not in (True, False, "auto"):
         raise ValueError(f'jit must be True, False or "auto", not {jit!r}.')
     if not (n_threads is None or (isinstance(n_threads, Integral) and n_threads > 0)):
