@@ -37,6 +37,15 @@ def product_rate(device, precision):
     return 2 * size**3 * repeats / min(times.min() for times in seconds.values())
 
 
+def epochs_for(seconds, work, X, y):
+    """Find how many epochs take us this long, set-up aside."""
+    fits = {
+        n: partial(CONTENDERS["ann_accel"], work._replace(epochs=n), X, y, jit=True) for n in (1, 9)
+    }
+    times, _ = alternate(fits, 2, settle=False)
+    return math.ceil(seconds * 8 / max(times[9].min() - times[1].min(), 1e-3))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -45,7 +54,7 @@ def main():
     parser.add_argument("--device", choices=HEADLINE, default="cpu")
     parser.add_argument("--peers", nargs="+", choices=CONTENDERS)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=1.8, help="that our fit should take")
+    parser.add_argument("--seconds", type=float, default=1.3, help="that our fit should take")
     options = parser.parse_args()
     options.peers = options.peers or PEERS[options.device]
 
@@ -62,13 +71,12 @@ def main():
     for text in options.networks or HEADLINE[options.device]:
         work = workload(text, options.device)
         (X, y), rate = work.data(), product_rate(work.device, work.precision)
-        trial, _ = alternate({"ours": partial(CONTENDERS["ann_accel"], work, X, y, jit=True)}, 3)
-        work = work._replace(epochs=math.ceil(work.epochs * options.seconds / trial["ours"].min()))
+        work = work._replace(epochs=epochs_for(options.seconds, work, X, y))
         calls = {n: partial(CONTENDERS[n], work, X, y) for n in ("ann_accel", *options.peers)}
         for name in options.peers:  # Everyone compiles before the clock starts.
             CONTENDERS[name](work._replace(epochs=1), X, y)
         calls["ann_accel"]()
-        seconds, losses = alternate(calls, options.rounds)
+        seconds, losses = alternate(calls, options.rounds, settle=work.device == "cpu")
         ours, ratios = np.median(seconds["ann_accel"]), [speedup(seconds, p) for p in options.peers]
         similar = np.allclose(list(losses.values()), losses["ann_accel"], *SIMILAR_LOSS)
         all_similar &= similar

@@ -22,15 +22,21 @@ pytestmark = [
 ]
 
 
-def test_fit(benchmark, network, execution):
+def short(network):
+    """At most 300 steps, since eager CUDA launches a kernel for every operation."""
     work = workload(network)
+    return work._replace(rows=min(work.rows, 100 * work.batch))
+
+
+def test_fit(benchmark, network, execution):
+    work = short(network)
     benchmark.group = f"fit {network}"
     loss = benchmark.pedantic(fit_ours, (work, *work.data()), execution, rounds=2, warmup_rounds=1)
     assert 0 < loss < 10
 
 
 def test_predict(benchmark, network, execution):
-    work = workload(network)
+    work = short(network)
     X, y = work.data()
     benchmark.group = f"predict {network}"
     model = ann_accel.MLPClassifier(work.layers[1:-1], random_state=0, **execution)

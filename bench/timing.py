@@ -7,12 +7,12 @@ import numpy as np
 SETTLE_SECONDS = 0.3  # The last contender's idle threads spin for a while before they sleep.
 
 
-def alternate(calls, rounds):
+def alternate(calls, rounds, settle=True):
     """Return each named call's seconds in every round, and its last result."""
     seconds, results = {name: [] for name in calls}, {}
     for _ in range(rounds):
         for name, call in calls.items():
-            time.sleep(SETTLE_SECONDS)
+            time.sleep(SETTLE_SECONDS * settle)
             start = time.perf_counter()
             results[name] = call()
             seconds[name].append(time.perf_counter() - start)

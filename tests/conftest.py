@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import simulated_gpu
 
-from ann_accel import available_backends
+from ann_accel import MLPClassifier, MLPRegressor, available_backends
 from ann_accel.backends import eager
 from ann_accel.backends.cuda import device
 
@@ -76,3 +76,18 @@ def execution(request):
     if "cuda" in request.param:
         require_gpu(request)
     return dict(EXECUTIONS[request.param])
+
+
+TINY = {"hidden_layer_sizes": (4,), "batch_size": 16, "max_iter": 5, "random_state": 0}
+
+
+@pytest.fixture
+def regressor(execution):
+    """Makes tiny seeded regressors."""
+    return lambda **options: MLPRegressor(**TINY | execution | options)
+
+
+@pytest.fixture
+def classifier(execution):
+    """Makes tiny seeded classifiers."""
+    return lambda **options: MLPClassifier(**TINY | execution | options)

@@ -24,7 +24,7 @@ def as_matrix(values: Any, name: str = "X", resident: bool = False) -> Any:
 
     With `resident`, an array that is on a GPU stays there.
     """
-    values = adopted(values)
+    values = adopted(values) if resident else values
     if resident and is_resident(values) and values.ndim == 2 and values.size:
         with own_device(values):
             readable = values.dtype in READABLE or values.dtype.kind == "c"

@@ -3,6 +3,8 @@
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
+
 
 def is_resident(values: Any) -> bool:
     return hasattr(values, "__cuda_array_interface__")
@@ -12,19 +14,26 @@ def is_cupy(values: Any) -> bool:
     return type(values).__module__.partition(".")[0] == "cupy"
 
 
+def _detached(values: Any) -> Any:
+    return values.detach() if getattr(values, "requires_grad", False) is True else values
+
+
 def adopted(values: Any) -> Any:
-    """Return a GPU array as CuPy's, without a copy. Anything else only loses its gradient."""
-    values = values.detach() if getattr(values, "requires_grad", False) is True else values
+    """Return a GPU array as CuPy's, without a copy, and anything else as it is."""
+    values = _detached(values)
     if is_cupy(values) or not is_resident(values):
         return values
     import cupy
 
-    return cupy.from_dlpack(values)
+    return cupy.from_dlpack(values) if hasattr(values, "__dlpack__") else cupy.asarray(values)
 
 
 def to_host(values: Any) -> Any:
-    values = adopted(values)
-    return values.get() if is_resident(values) else values
+    """Download a GPU array through its own library, so that CuPy is not needed."""
+    values = _detached(values)
+    if not is_resident(values):
+        return values
+    return values.get() if is_cupy(values) else np.from_dlpack(values, device="cpu")
 
 
 def own_device(array: Any) -> AbstractContextManager[Any]:

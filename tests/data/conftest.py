@@ -1,10 +1,6 @@
 import numpy as np
 import pytest
 
-from ann_accel import MLPClassifier, MLPRegressor
-
-TINY = {"hidden_layer_sizes": (4,), "batch_size": 16, "max_iter": 3, "random_state": 0}
-
 
 @pytest.fixture
 def X():
@@ -15,18 +11,6 @@ def X():
 @pytest.fixture
 def y(X):
     return X @ [1.0, 2.0, 3.0]
-
-
-@pytest.fixture
-def regressor(execution):
-    """Makes tiny seeded regressors."""
-    return lambda **options: MLPRegressor(**TINY | execution | options)
-
-
-@pytest.fixture
-def classifier(execution):
-    """Makes tiny seeded classifiers."""
-    return lambda **options: MLPClassifier(**TINY | execution | options)
 
 
 @pytest.fixture

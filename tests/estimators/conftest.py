@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 from sklearn.datasets import load_digits
 
-from ann_accel import MLPClassifier, MLPRegressor, backends
-
-TINY = {"hidden_layer_sizes": (4,), "batch_size": 16, "max_iter": 5, "random_state": 0}
+from ann_accel import backends
 
 
 @pytest.fixture
@@ -21,18 +19,6 @@ def toy():
 def digits():
     X, y = load_digits(return_X_y=True)
     return X / 16, y
-
-
-@pytest.fixture
-def regressor(execution):
-    """Makes tiny seeded regressors."""
-    return lambda **options: MLPRegressor(**TINY | execution | options)
-
-
-@pytest.fixture
-def classifier(execution):
-    """Makes tiny seeded classifiers."""
-    return lambda **options: MLPClassifier(**TINY | execution | options)
 
 
 @pytest.fixture

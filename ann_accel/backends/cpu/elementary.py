@@ -19,7 +19,7 @@ _LOG2_HIGH, _LOG2_LOW = 355 / 512, -2.1219444005469057e-4
 _TANH_SATURATES = 20.0
 
 
-def _format(x: Value) -> np.finfo[Any]:
+def _format(x: Value) -> Any:
     return np.finfo(np.float64) if x.element == DOUBLE else np.finfo(np.float32)
 
 

@@ -12,7 +12,8 @@ WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for Hopper
 _TYPES = {"float64": (70, 1, 1), "float32": (68, 0, 0), "tf32": (77, 0, 0), "bfloat16": (68, 14, 0)}
 _TRANSPOSE_A, _TRANSPOSE_B, _MAX_WORKSPACE = 3, 4, 1
 _HEURISTIC_WORDS = 12  # cublasLtMatmulHeuristicResult_t, which starts with the algorithm
-_ALLOCATION_FAILED = 3
+_ALLOCATION_FAILED, _NOT_SUPPORTED = 3, 15
+_UNSUPPORTED = "This GPU has no product in that precision. Use float32."
 
 
 class Matrix(NamedTuple):
@@ -34,19 +35,31 @@ def _library() -> Any:
 
 def _call(name: str, *arguments: Any) -> None:
     if status := getattr(_library(), f"cublasLt{name}")(*arguments):
-        error = MemoryError if status == _ALLOCATION_FAILED else RuntimeError
-        raise error(f"cublasLt{name} failed with status {status}.")
+        if status == _NOT_SUPPORTED:
+            raise ValueError(_UNSUPPORTED)
+        cause = "CUBLAS_STATUS_ALLOC_FAILED" if status == _ALLOCATION_FAILED else f"status {status}"
+        raise RuntimeError(f"cublasLt{name} failed with {cause}.")
+
+
+@cache
+def _handle(card: int) -> c_void_p:
+    """Keep one for good: destroying it waits for the card, which breaks other threads' captures."""
+    handle = c_void_p()
+    _call("Create", byref(handle))
+    return handle
 
 
 class Multiplier:
     """Prepares products ahead of a capture, and queues them on a stream during it."""
 
-    def __init__(self, precision: str, workspace: int, stream: int, cleanup: ExitStack) -> None:
+    def __init__(
+        self, precision: str, card: int, workspace: int, stream: int, cleanup: ExitStack
+    ) -> None:
         self._compute, self._operand, self._result = _TYPES[precision]
         scale = ctypes.c_double if precision == "float64" else ctypes.c_float
         self._one, self._zero, self._cleanup = scale(1), scale(0), cleanup
         self._where = (c_void_p(workspace), c_size_t(WORKSPACE_BYTES), c_void_p(stream))
-        self._handle, self._preference = self._create(""), self._create("MatmulPreference")
+        self._handle, self._preference = _handle(card), self._create("MatmulPreference")
         self._set("MatmulPreference", self._preference, _MAX_WORKSPACE, c_uint64(WORKSPACE_BYTES))
 
     def _create(self, kind: str, *arguments: Any) -> c_void_p:
@@ -82,7 +95,7 @@ class Multiplier:
         wanted = (self._preference, 1, choice, byref(found))
         _call("MatmulAlgoGetHeuristic", self._handle, product, *layouts, *wanted)
         if not found.value:
-            raise ValueError("This GPU has no product in that precision. Use float32.")
+            raise ValueError(_UNSUPPORTED)
         return product, byref(self._one), *left, *right, byref(self._zero), *result, *result, choice
 
     def multiply(self, prepared: tuple[Any, ...]) -> None:

@@ -43,11 +43,17 @@ def obstacle(card: int | None = None) -> str | None:
                 return f"The GPU has compute capability {capability / 10}, and 7.5 is needed."
             probe = cupy.ones((2, 2))
             (probe @ probe).get()
-    except MemoryError:
-        return None  # The card works, and may have room again by the time that it is used.
     except Exception as error:  # Each missing CUDA library fails with a type of its own.
-        return f"CuPy finds a GPU but cannot compute on it ({error}). {_INSTALL}"
+        if not _is_out_of_memory(error):  # A full card may have room by the time that it is used.
+            return f"CuPy finds a GPU but cannot compute on it ({error}). {_INSTALL}"
     return None
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """CuPy's pool, the runtime, the driver and cuBLAS each report it in their own way."""
+    report = f"{type(error).__name__} {error}"
+    marks = ("OutOfMemoryError", "cudaErrorMemoryAllocation", "OUT_OF_MEMORY", "ALLOC_FAILED")
+    return any(mark in report for mark in marks)
 
 
 def library(card: int | None = None) -> Library:
@@ -64,7 +70,9 @@ def _scope(card: int | None) -> Iterator[None]:
     with cupy.cuda.Device(card):
         try:
             yield
-        except cupy.cuda.memory.OutOfMemoryError as error:
+        except Exception as error:
+            if not _is_out_of_memory(error):
+                raise
             traceback.clear_frames(error.__traceback__)  # They hold the arrays.
             cupy.get_default_memory_pool().free_all_blocks()
             raise MemoryError(

@@ -58,6 +58,8 @@ class GraphRunner:
             kernel.compile()  # Nothing may load during a capture.
 
         self._arena = cupy.empty(self._layout.end.start(job.max_rows), np.uint8)
+        state = [self._layout.buffers[node]["plain"] for node in self._layout.plan.state]
+        self._offsets = [*(buffer.offset for buffer in state), self._layout.state_bytes]
         self._call = cupy.empty(4, np.int64)
         self._graphs: dict[tuple[int, int], Any] = {}
         self._in_use: list[Any] = []
@@ -65,7 +67,7 @@ class GraphRunner:
         self._capture = cupy.cuda.Stream(non_blocking=True)
         if large:
             self._workspace = cupy.empty(cublas.WORKSPACE_BYTES, np.uint8)
-            where = (self._workspace.data.ptr, self._capture.ptr)
+            where = (self._arena.device.id, self._workspace.data.ptr, self._capture.ptr)
             self._multiplier = cublas.Multiplier(precision, *where, cleanup)
         cleanup.callback(cupy.cuda.get_current_stream().synchronize)
         self.write(job.state)
@@ -132,8 +134,8 @@ class GraphRunner:
                 if replays and (rows, length) not in self._graphs:
                     self._graphs[rows, length] = self._captured(rows, length)
                 for _ in range(replays):
+                    self._done += length  # An interrupt is most likely to land in the launch.
                     self._graphs[rows, length].launch()
-                    self._done += length
         return output
 
     def steps_done(self) -> int:
@@ -146,22 +148,21 @@ class GraphRunner:
         return np.ndarray(node.shape, dtype, image, buffer.offset - origin, strides)
 
     def write(self, state: Sequence[NDArray[Any]]) -> None:
-        image = np.zeros(self._layout.state_bytes, np.uint8)
-        for node, array in zip(self._layout.plan.state, state, strict=True):
+        blank = [not (any(array.strides) or array.flat[0]) for array in state]
+        n = len(state) - [*blank[::-1], False].index(False)  # Trailing zeros need not travel.
+        image = np.zeros(self._offsets[n], np.uint8)
+        for node, array in zip(self._layout.plan.state[:n], state, strict=False):
             self._within(image, 0, node)[...] = array
         self._arena[: len(image)].set(image)
+        self._arena[len(image) : self._offsets[-1]].fill(0)
         self._launch("refresh", REFRESH_BLOCKS)
 
     def read(self, part: slice) -> list[NDArray[Any]]:
-        nodes = self._layout.plan.state
-        offsets = [
-            *(self._layout.buffers[n]["plain"].offset for n in nodes),
-            self._layout.state_bytes,
-        ]
+        nodes, offsets = self._layout.plan.state, self._offsets
         first, last, _ = part.indices(len(nodes))
         image = self._arena[offsets[first] : offsets[last]].get()
         return [
-            self._within(image, offsets[first], node).reshape(like.shape).copy()
+            np.ascontiguousarray(self._within(image, offsets[first], node)).reshape(like.shape)
             for node, like in zip(nodes[part], self._job.state[part], strict=True)
         ]
 

@@ -36,7 +36,6 @@ cupy = module(
         Stream=execution.Stream,
         get_current_stream=lambda: execution.Stream.current,
         runtime=SimpleNamespace(getDeviceCount=lambda: 2),
-        memory=SimpleNamespace(OutOfMemoryError=arrays.OutOfMemoryError),
     ),
 )
 

@@ -103,6 +103,10 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
     def __setitem__(self, index, value):
         unwrap(self)[unwrap(index)] = unwrap(value)
 
+    def __dlpack__(self, **keywords):
+        assert keywords["dl_device"] == (1, 0), "only a copy to the host is simulated"
+        return self.get().__dlpack__(**keywords)
+
     def __len__(self):
         return len(self.host)
 
