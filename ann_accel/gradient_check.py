@@ -1,7 +1,9 @@
 """Checks back-propagation against central differences."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -25,7 +27,7 @@ class GradientCheck:
     relative_error : float
         |numeric - analytic| / (|numeric| + |analytic|), over all the parameters checked.
     layer_errors : tuple of float
-        The same for each layer.
+        The same for each layer, or NaN for one whose parameters were all skipped.
     worst_layer : int
         The index, into `thetas` or `coefs_`, of the layer with the largest error.
     n_checked, n_skipped : int
@@ -42,7 +44,7 @@ class GradientCheck:
         return (
             f"relative error {self.relative_error:.1e} over {self.n_checked} parameters; the worst "
             f"is layer {self.worst_layer}, with {self.layer_errors[self.worst_layer]:.1e}"
-        )
+        ) + (f"; {self.n_skipped} on a kink were skipped" if self.n_skipped else "")
 
 
 def check_gradients(
@@ -76,7 +78,7 @@ def check_gradients(
     """
     if not hasattr(model, "as_problem"):
         raise TypeError(f"model must be one of ann_accel's networks, not {type(model).__name__}.")
-    check_scalar(max_parameters, "max_parameters", int, min_val=1)
+    check_scalar(max_parameters, "max_parameters", Integral, min_val=1)
     problem, parameters = model.as_problem(X, y, sample_weight)
     alpha = problem.alpha if alpha is None else float(alpha)
     if not (0 < step < np.inf and 0 <= alpha < np.inf):
@@ -98,12 +100,14 @@ def check_gradients(
 
     def error(chosen: Any) -> float:
         a, b = numeric[chosen & checked], analytic[chosen & checked]
+        if not (np.isfinite(a).all() and np.isfinite(b).all()):
+            return math.inf
         size = np.linalg.norm(a) + np.linalg.norm(b)
-        return float(np.linalg.norm(a - b) / size) if size else 0.0
+        return float(np.linalg.norm(a - b) / size) if size else 0.0 if a.size else math.nan
 
     errors = tuple(error(layer == j) for j in range(len(parameters) // 2))
     counts = int(checked.sum()), int((~checked).sum())
-    return GradientCheck(error(checked), errors, int(np.argmax(errors)), *counts)
+    return GradientCheck(error(checked), errors, int(np.nanargmax(errors)), *counts)
 
 
 def _central_differences(

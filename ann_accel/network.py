@@ -56,7 +56,7 @@ class Network:
     thetas : list of ndarray
         The weights. They may be edited.
     costs : list of float
-        The cost at each iteration of the last `fit`.
+        The cost before each descent step, or after each L-BFGS iteration, of the last `fit`.
     """
 
     def __init__(

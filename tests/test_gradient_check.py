@@ -83,3 +83,10 @@ def test_other_models_are_refused():
         check_gradients("model", X, Y)
     with pytest.raises(ValueError, match="not fitted"):
         check_gradients(MLPClassifier(), X, labels)
+
+
+def test_a_layer_that_cannot_be_checked_is_not_called_correct():
+    net = Network([np.zeros((3, 4)), np.ones((3, 4))], "relu")
+    result = check_gradients(net, X, Y, max_parameters=np.int64(50))
+    assert np.isnan(result.layer_errors[0])
+    assert "12 on a kink" in str(result)

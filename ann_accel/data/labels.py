@@ -7,11 +7,12 @@ from numpy.typing import NDArray
 
 from ann_accel.data.matrices import as_matrix
 
-CHUNK_ROWS = 1 << 16  # bounds the temporary arrays
+CHUNK_ROWS = 1 << 16  # of one column; this bounds the temporary arrays
 
 
 def _chunks(y: NDArray[Any]) -> list[slice]:
-    return [slice(start, start + CHUNK_ROWS) for start in range(0, len(y), CHUNK_ROWS)]
+    rows = max(1, CHUNK_ROWS // y[:1].size)
+    return [slice(start, start + rows) for start in range(0, len(y), rows)]
 
 
 def find_classes(y: NDArray[Any], name: str = "y") -> NDArray[Any]:

@@ -117,12 +117,19 @@ def as_target_array(y: Any, warn: bool = True) -> NDArray[Any]:
     if y is None:
         raise ValueError("This estimator requires y to be passed, but the target y is None.")
     refuse_masked(y := to_host(y), "y")
-    given, y = y, y.toarray() if scipy.sparse.issparse(y) else np.asarray(y)
+    given, y = y, _dense(y) if scipy.sparse.issparse(y) else np.asarray(y)
     if isinstance(given, list | tuple) and _may_have_lost_values(y):
         y = np.array(given, dtype=object)
     if y.ndim not in (1, 2):
         raise ValueError(f"y should be a 1d array or a matrix, but it has shape {y.shape}.")
     return column_or_1d(y, warn=warn) if y.shape[1:] == (1,) else y
+
+
+def _dense(y: Any) -> NDArray[Any]:
+    """Expand a sparse target, to one byte an entry if it only marks labels."""
+    y = scipy.sparse.csr_array(y, copy=True)
+    y.sum_duplicates()
+    return (y.astype(np.int8) if np.isin(y.data, (0, 1)).all() else y).toarray()
 
 
 def _may_have_lost_values(y: NDArray[Any]) -> bool:

@@ -16,7 +16,7 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ann_accel import backends
-from ann_accel.core.activations import ACTIVATIONS
+from ann_accel.core.activations import ACTIVATIONS, OUTPUTS
 from ann_accel.core.losses import Loss
 from ann_accel.core.multilayer import Model
 from ann_accel.core.steps import Predict
@@ -132,7 +132,9 @@ class BaseMLP(BaseEstimator, metaclass=ABCMeta):
         """Yield a shallow copy to work on. It replaces this model only once it has new weights."""
         draft = object.__new__(type(self))
         draft.__dict__.update(
-            (name, value) for name, value in vars(self).items() if not (fresh and name in _LEARNED)
+            (name, value)
+            for name, value in vars(self).items()
+            if not (fresh and (name.endswith("_") or name == "_continuation"))
         )
         before = getattr(draft, "coefs_", None)
         try:
@@ -142,13 +144,22 @@ class BaseMLP(BaseEstimator, metaclass=ABCMeta):
                 self.__dict__ = draft.__dict__
 
     def _run_lbfgs(self, problem: Problem, record: Record) -> None:
-        def keep() -> None:
-            self.n_iter_, self._continuation = len(record.losses), None
-            self._keep_parameters(record.parameters)
+        dtype = record.parameters[0].dtype
+        if not self.precision:  # A float32 cost can be too coarse for the line search.
+            record.parameters = [array.astype(np.float64) for array in record.parameters]
+            problem = problem._replace(X=for_precision(problem.X, np.dtype(np.float64)))
 
-        with _also_on_interrupt(keep):
-            settings = (int(self.max_iter), int(self.max_fun), float(self.tol), self.verbose)
-            self.loss_ = lbfgs.minimize(problem, record, *settings)
+        def keep(loss: float) -> None:
+            self.loss_, self.n_iter_, self._continuation = loss, len(record.losses), None
+            self._keep_parameters([array.astype(dtype) for array in record.parameters])
+
+        settings = (int(self.max_iter), int(self.max_fun), float(self.tol), self.verbose)
+        try:
+            keep(lbfgs.minimize(problem, record, *settings))
+        except KeyboardInterrupt:
+            if record.losses:
+                keep(record.losses[-1])
+            raise
 
     def _run_epochs(
         self, problem: Problem, record: Record, random: Any, strata: Any, partial: bool
@@ -160,17 +171,24 @@ class BaseMLP(BaseEstimator, metaclass=ABCMeta):
 
         def keep() -> None:
             self.n_iter_, self.t_ = len(record.losses), record.memory.samples
-            self._continuation = Continuation(record.memory, order.bookmark(), self.random_state)
+            bookmark = order.bookmark(pickles_rows=partial or self.warm_start)
+            self._continuation = Continuation(record.memory, bookmark, self.random_state)
             self._keep_history(record, partial)
             self._keep_parameters(record.parameters)
 
-        with _also_on_interrupt(keep):
+        try:
             scorer = self._scorer() if self.early_stopping else None
             EpochLoop(problem, settings, order, record, scorer).run()
+        except KeyboardInterrupt:
+            if record.has_moved:
+                keep()
+            raise
+        keep()
 
     def _random_source(self) -> np.random.RandomState | Bookmark:
         if self._continuation and self._continuation.random_state == self.random_state:
-            return self._continuation.bookmark
+            bookmark = self._continuation.bookmark
+            return bookmark if self.shuffle else bookmark.unshuffled()
         return check_random_state(self.random_state)
 
     def _memory(self, parameters: Parameters, partial: bool) -> Memory:
@@ -253,6 +271,10 @@ class BaseMLP(BaseEstimator, metaclass=ABCMeta):
         X, y = for_precision(X, dtype), for_precision(targets.y, dtype, "y")
         return Problem(model, X, y, as_weights(weight, len(y), dtype), float(self.alpha), backend)
 
+    def _output_function(self) -> Callable[..., Any]:
+        """Users of scikit-learn also set `out_activation_` to a hidden layer's activation."""
+        return OUTPUTS.get(self.out_activation_) or ACTIVATIONS[self.out_activation_].function
+
     def _outputs(self, X: Any, readout: Callable[..., Any]) -> Any:
         """Predict from X as the user gave it. The outputs for a CuPy array stay on the card."""
         return self._checked_outputs(self._features(X, reset=False), readout, is_cupy(X))
@@ -274,32 +296,3 @@ class BaseMLP(BaseEstimator, metaclass=ABCMeta):
         sizes = [X.shape[1], *map(np.size, self.intercepts_[:-1]), targets.n_outputs]
         problem = self._problem(self._backend(), X, targets, sample_weight, dtype)
         return problem, self._parameters(dtype, sizes)
-
-
-_LEARNED = frozenset(
-    [
-        "coefs_",
-        "intercepts_",
-        "loss_",
-        "loss_curve_",
-        "best_loss_",
-        "validation_scores_",
-        "best_validation_score_",
-        "n_iter_",
-        "t_",
-        "n_features_in_",
-        "feature_names_in_",
-        "_continuation",
-    ]
-)
-
-
-@contextmanager
-def _also_on_interrupt(keep: Callable[[], None]) -> Iterator[None]:
-    """Call `keep` if the body ends normally or by Ctrl-C, but not after an error."""
-    try:
-        yield
-    except KeyboardInterrupt:
-        keep()
-        raise
-    keep()

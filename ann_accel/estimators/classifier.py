@@ -87,6 +87,9 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
     ) -> None:
         self._keep_arguments(locals())
 
+    # These defaults serve a model that was assembled from public attributes.
+    _multilabel = _sparse_labels = False
+
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.classifier_tags.multi_label = True
@@ -100,14 +103,18 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
     def predict(self, X: Any) -> Any:
         """Return each row's likeliest class, or its row of labels."""
         decisions = self._outputs(X, self._readout().decision)
-        if not self._multilabel:
+        if decisions.shape[1] == 1:
             return look_up(self.classes_, decisions[:, 0])
         labels = look_up(np.arange(2), decisions)
         return scipy.sparse.csr_matrix(to_host(labels)) if self._sparse_labels else labels
 
     def predict_proba(self, X: Any) -> NDArray[Any]:
         """Return the probability of each of `classes_`, for each row."""
-        return self._outputs(X, self._readout().probability)
+        readout = self._readout()
+        if self.out_activation_ in ("softmax", "logistic"):
+            return self._outputs(X, readout.probability)
+        outputs = to_host(self._outputs(X, self._output_function()))  # "identity" gives the logits.
+        return np.hstack([1 - outputs, outputs]) if outputs.shape[1] == 1 else outputs
 
     def predict_log_proba(self, X: Any) -> NDArray[Any]:
         """Return the logarithm of `predict_proba`, which is finite even where that is zero."""
@@ -117,13 +124,16 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
         """Return the share of rows whose class, or whole set of labels, is predicted exactly."""
         y = as_target_array(y, warn=False)
         if y.dtype == object and y.ndim == 1:
-            y = (found := find_classes(y))[found.searchsorted(y)]
+            found = find_classes(y)  # These have the labels' natural dtype.
+            y = found[found.searchsorted(y)]
         y, predicted = as_matrix(y, "y") if y.ndim == 2 else y, to_host(self.predict(X))
         return accuracy_score(y, predicted, sample_weight=to_host(sample_weight))
 
     def _readout(self) -> readouts.Readout:
         check_is_fitted(self, "classes_")
-        if self._multilabel:
+        several_logistic = self.out_activation_ == "logistic" and self.n_outputs_ > 1
+        assembled = "_multilabel" not in vars(self)
+        if self._multilabel or (assembled and several_logistic and self.loss == "log_loss"):
             return readouts.MULTILABEL
         if len(self.classes_) == 2:
             return readouts.BINARY

@@ -108,9 +108,9 @@ loss_ : float
 loss_curve_ : list of float
     Each epoch's loss.
 best_loss_ : float or None
-    The lowest loss, or None with `early_stopping`.
+    The lowest loss since `fit` was last called, or None with `early_stopping`.
 validation_scores_, best_validation_score_ : list of float and float, or None
-    Each epoch's `score` on the held-out rows, and the highest.
+    Each epoch's `score` on the held-out rows, and the highest of the last call.
 n_iter_, t_ : int
     The epochs of the last call, and the samples seen in all calls.
 n_features_in_, feature_names_in_, n_layers_, n_outputs_, out_activation_

@@ -9,7 +9,7 @@ from sklearn.utils._param_validation import StrOptions
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
-from ann_accel.core.activations import ACTIVATIONS, OUTPUTS
+from ann_accel.core.activations import ACTIVATIONS
 from ann_accel.core.losses import LOSSES
 from ann_accel.core.steps import Predict
 from ann_accel.data.matrices import as_targets
@@ -77,7 +77,7 @@ class MLPRegressor(RegressorMixin, BaseMLP):
     def predict(self, X: Any) -> NDArray[Any]:
         """Return a number for each row, or a row of them if there are several targets."""
         check_is_fitted(self)
-        outputs = self._outputs(X, OUTPUTS[self.out_activation_])
+        outputs = self._outputs(X, self._output_function())
         return outputs[:, 0] if outputs.shape[1] == 1 else outputs
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
@@ -91,5 +91,5 @@ class MLPRegressor(RegressorMixin, BaseMLP):
         return Targets(y, y.shape[1], LOSSES[self.loss])
 
     def _scorer(self) -> Scorer:
-        function = Predict(ACTIVATIONS[self.activation], OUTPUTS[self.out_activation_])
+        function = Predict(ACTIVATIONS[self.activation], self._output_function())
         return Scorer(function, lambda y, outputs, w: float(r2_score(y, outputs, sample_weight=w)))

@@ -14,7 +14,7 @@ BLOCK_BATCHES, BLOCK_ROWS = 4096, 1 << 18
 
 
 class Block(NamedTuple):
-    """Consecutive batches, less those that have no weight."""
+    """Consecutive batches, less those whose weight is zero in the precision of training."""
 
     rows: NDArray[np.int64]
     starts: NDArray[np.int64]
@@ -22,7 +22,9 @@ class Block(NamedTuple):
     weights: NDArray[Any]
 
 
-def blocks(order: NDArray[np.int64], size: int, weight: NDArray[Any] | None) -> Iterator[Block]:
+def blocks(
+    order: NDArray[np.int64], size: int, weight: NDArray[Any] | None, dtype: np.dtype[Any]
+) -> Iterator[Block]:
     block_rows = size * min(BLOCK_BATCHES, max(1, BLOCK_ROWS // size))
     for first in range(0, len(order), block_rows):
         rows = order[first : first + block_rows]
@@ -31,7 +33,7 @@ def blocks(order: NDArray[np.int64], size: int, weight: NDArray[Any] | None) -> 
             yield Block(rows, starts, counts, counts)
         else:
             sums = np.add.reduceat(weight[rows, 0], starts, dtype=np.float64)
-            if (kept := sums > 0).any():
+            if (kept := sums > np.finfo(dtype).smallest_normal).any():
                 yield Block(rows, starts[kept], counts[kept], sums[kept])
 
 

@@ -147,8 +147,8 @@ class EpochLoop:
         problem, settings, memory = self._problem, self._settings, self._memory
         if settings.shuffle:
             self._order.shuffle()
-        total, n_rows = 0.0, 0
-        for block in blocks(self._order.training, settings.batch_size, problem.weight):
+        total, n_rows, dtype = 0.0, 0, self._record.parameters[0].dtype
+        for block in blocks(self._order.training, settings.batch_size, problem.weight, dtype):
             updates = np.arange(memory.updates + 1, memory.updates + 1 + len(block.starts))
             per_step = settings.rule.settings(updates, memory.samples, memory.cuts)
             steps, batch = tabulate(block, problem.alpha, per_step, self._part_rows)
@@ -157,7 +157,9 @@ class EpochLoop:
                 losses = runner.run(steps)
             finally:
                 done = runner.steps_done() - before
-                memory.updates += int(batch[done]) if done < len(batch) else len(updates)
+                made = int(batch[done]) if done < len(batch) else len(updates)
+                memory.updates += made
+                self._record.has_moved |= made > 0
             if settings.shuffle and problem.backend.name == "cuda":
                 self._order.prepare()  # The card is still busy with these steps.
             losses = problem.backend.library.download(losses)

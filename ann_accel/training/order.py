@@ -7,8 +7,6 @@ import numpy as np
 
 from ann_accel.training.split import Rows, Split, divide
 
-PICKLED_ROWS = 1024  # A longer order is left out of pickles, and drawn again when it is needed.
-
 
 @dataclass(frozen=True)
 class Bookmark:
@@ -18,34 +16,38 @@ class Bookmark:
     first_state: dict[str, Any]
     last_state: dict[str, Any]
     shuffles: int
-    rows: tuple[Rows, Rows] | None  # training, validation
+    rows: tuple[Rows, Rows] | None  # training and validation; None: to be drawn again
+    pickles_rows: bool  # They outweigh most models, so only one that is training on takes them.
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        light = self if self.key[0] <= PICKLED_ROWS else replace(self, rows=None)
-        return Bookmark, tuple(vars(light).values())
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ if self.pickles_rows else self.__dict__ | {"rows": None}
+
+    def unshuffled(self) -> "Bookmark":
+        return replace(self, shuffles=0, rows=None) if self.shuffles else self
 
 
 class RowOrder:
     """Draws what scikit-learn draws: a split, then each epoch a shuffle of the last order."""
 
     def __init__(self, split: Split, source: np.random.RandomState | Bookmark) -> None:
-        self._key, self._shuffles = split.key, 0
+        self._key = split.key
         self._prepared: tuple[Rows, dict[str, Any]] | None = None  # with the state before it
         if isinstance(source, np.random.RandomState):
-            self._random = source
+            self._draw(split, source, 0)
         elif source.key != self._key:
-            self._random = _generator(source.last_state)
+            self._draw(split, _generator(source.last_state), 0)
         elif source.rows is None:
-            self._random, self._shuffles = _generator(source.first_state), source.shuffles
+            self._draw(split, _generator(source.first_state), source.shuffles)
         else:
             self._random, self._first_state = _generator(source.last_state), source.first_state
             self.training, self.validation = np.array(source.rows[0]), source.rows[1]
             self._shuffles = source.shuffles
-            return
-        self._first_state = self._random.get_state(legacy=False)
-        self.training, self.validation = divide(split, self._random)
-        for _ in range(self._shuffles):
-            self._random.shuffle(self.training)
+
+    def _draw(self, split: Split, random: np.random.RandomState, shuffles: int) -> None:
+        self._random, self._first_state = random, random.get_state(legacy=False)
+        (self.training, self.validation), self._shuffles = divide(split, random), shuffles
+        for _ in range(shuffles):
+            random.shuffle(self.training)
 
     def prepare(self) -> None:
         """Draw the next order now, unless that has been done."""
@@ -60,12 +62,12 @@ class RowOrder:
             self._random.shuffle(self.training)
         self._shuffles += 1
 
-    def bookmark(self) -> Bookmark:
+    def bookmark(self, pickles_rows: bool = False) -> Bookmark:
         if self._prepared:  # That order was never used, so its draws are given back.
             self._random.set_state(self._prepared[1])
             self._prepared = None
         state, rows = self._random.get_state(legacy=False), (self.training, self.validation)
-        return Bookmark(self._key, self._first_state, state, self._shuffles, rows)
+        return Bookmark(self._key, self._first_state, state, self._shuffles, rows, pickles_rows)
 
 
 def _generator(state: dict[str, Any]) -> np.random.RandomState:

@@ -25,6 +25,7 @@ class Record:
     memory: Memory = field(default_factory=Memory)
     losses: list[float] = field(default_factory=list)
     scores: list[float] = field(default_factory=list)
+    has_moved: bool = False  # whether the epoch loop has made an update
     warning: str | None = None  # why the solver stopped, unless it converged
 
 

@@ -20,11 +20,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceW
 QUICK = {"hidden_layer_sizes": (8,), "learning_rate_init": 0.05, "max_iter": 30}
 
 
-@parametrize_with_checks(
-    [cls(jit=jit, **QUICK) for cls in (MLPClassifier, MLPRegressor) for jit in (False, True)]
-)
-def test_scikit_learns_estimator_checks(estimator, check):
-    check(estimator)
+@parametrize_with_checks([MLPClassifier(**QUICK), MLPRegressor(**QUICK)])
+def test_scikit_learns_estimator_checks(execution, estimator, check):
+    check(clone(estimator).set_params(**execution))
 
 
 def test_grid_search_over_a_pipeline_scores_as_scikit_learns_does(execution, toy):

@@ -26,7 +26,7 @@ def test_a_bookmark_goes_on_as_if_unbroken(split, through):
         assert_array_equal(resumed.validation, unbroken.validation)
 
 
-def test_a_long_order_stays_out_of_pickles():
+def test_the_order_stays_out_of_pickles_by_default():
     assert (
         len(pickle.dumps(shuffled(Split(100_000), np.random.RandomState(0), 1).bookmark())) < 10_000
     )
