@@ -85,7 +85,7 @@ def check_gradients(
         raise ValueError(f"{step=} must be positive, and {alpha=} must not be negative.")
     # The cap on reported log-losses would flatten the cost where the gradient is not flat.
     problem = problem._replace(alpha=alpha, model=problem.model._replace(capped=False))
-    with passes.objective(problem, parameters) as cost_and_gradient:
+    with passes.Objective(problem, parameters) as cost_and_gradient:
         gradient = cost_and_gradient(parameters)[1]
 
     random, rows = check_random_state(random_state), []

@@ -186,7 +186,7 @@ class Network:
 
     def _evaluate(self, X: Any, Y: Any, alpha: float) -> tuple[float, Parameters]:
         problem, parameters = self.as_problem(X, Y, alpha=alpha)
-        with passes.objective(problem, parameters) as cost_and_gradient:
+        with passes.Objective(problem, parameters) as cost_and_gradient:
             return cost_and_gradient(parameters)
 
     def _backend(self) -> backends.Backend:

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import numpy as np
+from workloads import HEADLINE, workload
 
 ROUNDS = 5
 SYNTHETIC = "datasets.make_classification({}, {}, n_informative=10, n_classes=3, random_state=0)"
@@ -14,6 +15,13 @@ CASES = {
     "digits": ("datasets.load_digits(return_X_y=True)", ""),
     "digits, early stopping": ("datasets.load_digits(return_X_y=True)", "early_stopping=True"),
     "digits, L-BFGS": ("datasets.load_digits(return_X_y=True)", "solver='lbfgs'"),
+    "3,000 x 20, easy": ("datasets.make_blobs(3_000, 20, random_state=0)", ""),
+    "8,000 x 20, easy": ("datasets.make_blobs(8_000, 20, random_state=0)", ""),
+    "25,000 x 20, easy": ("datasets.make_blobs(25_000, 20, random_state=0)", ""),
+    "8,000 x 20, easy, L-BFGS": (
+        "datasets.make_blobs(8_000, 20, random_state=0)",
+        "solver='lbfgs'",
+    ),
     "1,000 x 20": (SYNTHETIC.format(1_000, 20), ""),
     "10,000 x 50, 5 epochs": (SYNTHETIC.format(10_000, 50), "max_iter=5"),
     "10,000 x 50, early stopping": (SYNTHETIC.format(10_000, 50), "early_stopping=True"),
@@ -43,3 +51,11 @@ if __name__ == "__main__":
         rounds = np.array([[first_fit(lib, *case) for lib in libraries] for _ in range(ROUNDS)])
         (ours, theirs), ratio = np.median(rounds, axis=0), np.median(rounds[:, 1] / rounds[:, 0])
         print(f"| {name} | {ours:.3f} s | {theirs:.3f} s | {ratio:.1f}x |", flush=True)
+
+    print("\n| layers/batch | first compiled fit, of two batches |\n|---|---|")
+    for work in map(workload, HEADLINE["cpu"]):
+        data = f"datasets.make_blobs({2 * work.batch}, {work.layers[0]}, centers={work.layers[-1]})"
+        settings = f"hidden_layer_sizes={work.layers[1:-1]}, batch_size={work.batch}, "
+        settings += "max_iter=1, jit=True, precision='float32'"
+        seconds = np.median([first_fit("ann_accel", data, settings) for _ in range(ROUNDS)])
+        print(f"| {work} | {seconds:.2f} s |")

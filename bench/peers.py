@@ -106,14 +106,15 @@ def fit_torch(mode, work, X, y):
 
 
 @cache
-def jax_epoch(precision):
+def jax_epoch(device, precision):
     import jax
     import jax.numpy as jnp
 
     def product(a, b):
         if precision == "bfloat16":
             return (a.astype(precision) @ b.astype(precision)).astype(b.dtype)
-        return jnp.dot(a, b, precision="tensorfloat32" if precision == "tf32" else "highest")
+        exact = device == "cuda" and precision != "tf32"  # On a GPU, JAX's default is TF32.
+        return jnp.dot(a, b, precision="highest" if exact else None)
 
     def cost(parameters, X, y):
         for weights, bias in zip(parameters[:-2:2], parameters[1:-2:2], strict=True):
@@ -153,7 +154,7 @@ def fit_jax(work, X, y):
         )
         for _ in range(work.epochs):
             batches = random.permutation(work.rows).astype(np.int32).reshape(-1, work.batch)
-            state, loss = jax_epoch(work.precision)(state, X, y, batches)
+            state, loss = jax_epoch(work.device, work.precision)(state, X, y, batches)
         return float(loss)
 
 

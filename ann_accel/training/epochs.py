@@ -15,13 +15,11 @@ from ann_accel.training.passes import predictor
 from ann_accel.training.problem import Parameters, Problem, all_finite, zeros_like
 from ann_accel.training.record import Record, divergence
 from ann_accel.training.rules import Rule
-from ann_accel.training.sizing import TRAINING, size_job
+from ann_accel.training.sizing import TRAINING, epochs_to_come, size_job
 
 # Finite numbers have diverged once (the loss over the very first batch's, the largest weight)
 # passes one of these pairs. New data can raise the loss alone, and a log-loss is capped.
 DIVERGED = ((1e8, 1e4), (2.0, 1e10))
-# A fit that may stop by itself is expected to last this many times its patience.
-LIKELY_PATIENCES, LIKELY_PATIENCES_WITH_VALIDATION = 10, 2
 
 
 class Settings(NamedTuple):
@@ -54,25 +52,38 @@ class EpochLoop:
     ) -> None:
         self._problem, self._settings, self._order = problem, settings, order
         self._record, self._memory, self._scorer = record, record.memory, scorer
-        patiences = LIKELY_PATIENCES_WITH_VALIDATION if scorer else LIKELY_PATIENCES
-        self._likely_epochs = int(min(settings.max_epochs, patiences * settings.patience))
+        self._likely_epochs = epochs_to_come(
+            [], settings.max_epochs, settings.patience, settings.tol
+        )
+        self._first_parameters = record.parameters
         self._best: Parameters | None = None
+        self._best_score = -math.inf
         self._part_rows: int | None = None
+        self._compiling_pays_from = math.inf  # this many epochs to come
 
     def run(self) -> None:
+        record = self._record
+        try:
+            while not self._stretch():
+                self._problem = self._problem.compiled()
+        finally:
+            record.parameters = self._best or record.parameters
+        if not all_finite(record.parameters):
+            raise ValueError(self._divergence(record.parameters))
+        if not all_finite(self._memory.moments):
+            self._memory.moments = []
+
+    def _stretch(self) -> bool:
+        """Train until the end, or return False on seeing that compiling has come to pay."""
         record, n = self._record, len(self._record.parameters)
         with ExitStack() as stack:
             runner = self._load(stack)
             validate = self._validator(stack, self._scorer) if self._scorer else None
             try:
-                self._train(runner, validate)
+                return self._train(runner, validate)
             finally:
                 state = runner.read(slice(n + len(self._memory.moments)))
-                record.parameters, self._memory.moments = self._best or state[:n], state[n:]
-        if not all_finite(record.parameters):
-            raise ValueError(self._divergence(record.parameters))
-        if not all_finite(self._memory.moments):
-            self._memory.moments = []
+                record.parameters, self._memory.moments = state[:n], state[n:]
 
     def _load(self, stack: ExitStack) -> Runner:
         problem, settings, memory = self._problem, self._settings, self._memory
@@ -80,7 +91,7 @@ class EpochLoop:
         if len(memory.moments) != optimizer.n_moments * len(parameters):
             memory.moments, memory.updates = zeros_like(parameters) * optimizer.n_moments, 0
         rows = len(self._order.training) * self._likely_epochs
-        load, step_rows, compiled = size_job(
+        load, step_rows, compiled, break_even = size_job(
             problem.backend,
             TRAINING,
             parameters,
@@ -90,7 +101,8 @@ class EpochLoop:
             settings.batch_size,
         )
         if compiled:  # Eager validation would leave BLAS's threads spinning on the same cores.
-            self._problem = problem._replace(backend=problem.backend._replace(jit=True))
+            self._problem = problem.compiled()
+        self._compiling_pays_from = break_even / len(self._order.training)
         state, n_scalars = parameters + memory.moments, 2 + len(settings.rule.settings(1, 0, 0))
         job = Job(Train(problem.model, optimizer), state, problem.data, n_scalars, step_rows)
         if step_rows < settings.batch_size:
@@ -118,10 +130,10 @@ class EpochLoop:
 
         return validate
 
-    def _train(self, runner: Runner, validate: Callable[[Parameters], float] | None) -> None:
-        record, weights = self._record, slice(len(self._record.parameters))
-        best_score = -math.inf
-        for epoch in range(1, self._settings.max_epochs + 1):
+    def _train(self, runner: Runner, validate: Callable[[Parameters], float] | None) -> bool:
+        record, settings = self._record, self._settings
+        weights = slice(len(record.parameters))
+        for epoch in range(len(record.losses) + 1, settings.max_epochs + 1):
             record.losses.append(loss := self._epoch(runner))
             self._say(f"Iteration {epoch}, loss = {loss:.8f}")
             sound = self._is_sound(loss, runner)
@@ -130,17 +142,23 @@ class EpochLoop:
                 parameters = runner.read(weights)
                 record.scores.append(score := validate(parameters) if sound else math.nan)
                 self._say(f"Validation score: {score:f}")
-                if score > best_score:
-                    best_score, self._best = score, parameters
+                if score > self._best_score:
+                    self._best_score, self._best = score, parameters
             if math.isnan(score):
-                return self._diverged(runner.read(weights))
+                self._diverged(runner.read(weights))
+                return True
             if self._has_stalled(score):
-                return None
+                return True
+            if self._compiling_pays_from < settings.max_epochs - epoch:
+                tol = None if validate else settings.tol
+                to_come = epochs_to_come(record.losses, settings.max_epochs, settings.patience, tol)
+                if to_come > self._compiling_pays_from:
+                    return False
         record.warning = (
             f"Stochastic Optimizer: Maximum iterations ({self._settings.max_epochs}) reached and "
             "the optimization hasn't converged yet."
         )
-        return None
+        return True
 
     def _epoch(self, runner: Runner) -> float:
         """Return the mean of the batches' losses, weighted by their row counts."""
@@ -204,7 +222,7 @@ class EpochLoop:
             raise ValueError(self._divergence(parameters))
         kept = "its best epoch's weights" if self._best else "the weights that it started with"
         self._record.warning = f"{self._divergence(parameters)} The model keeps {kept}."
-        self._best, self._memory.moments = self._best or self._record.parameters, []
+        self._best, self._memory.moments = self._best or self._first_parameters, []
 
     def _divergence(self, parameters: Parameters) -> str:
         losses = self._record.losses

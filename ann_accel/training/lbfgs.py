@@ -10,11 +10,11 @@ import scipy.optimize
 from numpy.typing import NDArray
 
 from ann_accel.backends import blas
-from ann_accel.training.passes import objective
+from ann_accel.training.passes import Objective
 from ann_accel.training.problem import Parameters, Problem, all_finite
 from ann_accel.training.record import Record, divergence
 
-LIKELY_ITERATIONS = 100
+LIKELY_ITERATIONS = 20  # at the least
 THREADED_MULTIPLY_ADDS = 250_000  # A smaller forward pass runs on one thread anyway.
 
 
@@ -42,7 +42,7 @@ def minimize(
     threaded = pieces[-1][1] * len(problem.y) > THREADED_MULTIPLY_ADDS
     with (
         blas.limited(1, "scipy") if threaded else nullcontext(),
-        objective(problem, start, min(max_iter, max_fun, LIKELY_ITERATIONS)) as cost_and_gradient,
+        Objective(problem, start, min(max_iter, max_fun, LIKELY_ITERATIONS)) as cost_and_gradient,
     ):
 
         def evaluate(vector: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:

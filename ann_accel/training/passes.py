@@ -1,8 +1,8 @@
 """Passes over the data that leave the weights as they are: prediction, and the full gradient."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,7 +32,7 @@ def predictor(
 ) -> Iterator[Callable[..., Any]]:
     """Yield a function that predicts rows of X on the device, with new parameters if given any."""
     n_rows = X.shape[0] if rows is None else len(rows)
-    load, step_rows, _ = size_job(
+    load, step_rows, *_ = size_job(
         backend, PREDICTING, parameters, X, n_rows * calls, trained_rows * TRAINING.products
     )
     starts, counts = consecutive(n_rows, step_rows)
@@ -59,24 +59,44 @@ def predict(
         return outputs() if resident else backend.library.download(outputs())
 
 
-@contextmanager
-def objective(
-    problem: Problem, parameters: Parameters, calls: int = 1
-) -> Iterator[Callable[[Parameters], tuple[float, Parameters]]]:
-    """Yield a function from parameters to the cost over all rows and its gradient."""
-    n_rows, zeros = len(problem.y), zeros_like(parameters)
-    load, rows, _ = size_job(problem.backend, TRAINING, parameters, problem.X, n_rows * calls)
-    starts, counts = consecutive(n_rows, rows)
-    total = n_rows if problem.weight is None else problem.weight.sum(dtype=np.float64)
-    scalars = np.zeros((len(starts), 2))
-    scalars[:, 0], scalars[0, 1] = 1 / total, problem.alpha / total
-    with load(Job(Accumulate(problem.model), parameters + zeros, problem.data, 2, rows)) as runner:
+class Objective:
+    """A function from parameters to the cost over all rows and its gradient.
 
-        def cost_and_gradient(at: Parameters) -> tuple[float, Parameters]:
-            runner.write(at + zeros)
-            costs = problem.backend.library.download(
-                runner.run(Steps(None, starts, counts, scalars))
-            )
-            return float(costs.sum(dtype=np.float64)), runner.read(slice(len(at), None))
+    It runs eagerly unless `calls` calls would repay compiling, and until its actual calls have.
+    """
 
-        yield cost_and_gradient
+    def __init__(self, problem: Problem, parameters: Parameters, calls: int = 1) -> None:
+        self._problem, self._zeros, self._stack = problem, zeros_like(parameters), ExitStack()
+        self._load(parameters, calls)
+
+    def _load(self, parameters: Parameters, calls: int) -> None:
+        problem, n_rows = self._problem, len(self._problem.y)
+        sizing = size_job(problem.backend, TRAINING, parameters, problem.X, n_rows * calls)
+        starts, counts = consecutive(n_rows, sizing.step_rows)
+        total = n_rows if problem.weight is None else problem.weight.sum(dtype=np.float64)
+        scalars = np.zeros((len(starts), 2))
+        scalars[:, 0], scalars[0, 1] = 1 / total, problem.alpha / total
+        self._steps, self._calls_left = (
+            Steps(None, starts, counts, scalars),
+            sizing.break_even / n_rows,
+        )
+        job = Job(
+            Accumulate(problem.model), parameters + self._zeros, problem.data, 2, sizing.step_rows
+        )
+        self._runner = self._stack.enter_context(sizing.load(job))
+
+    def __call__(self, parameters: Parameters) -> tuple[float, Parameters]:
+        self._calls_left -= 1
+        if self._calls_left < 0:
+            self._stack.close()
+            self._problem = self._problem.compiled()
+            self._load(parameters, 1)
+        self._runner.write(parameters + self._zeros)
+        costs = self._problem.backend.library.download(self._runner.run(self._steps))
+        return float(costs.sum(dtype=np.float64)), self._runner.read(slice(len(parameters), None))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._stack.__exit__(*exception)

@@ -31,6 +31,9 @@ class Problem(NamedTuple):
     def data(self) -> list[Any]:
         return [self.X, self.y] if self.weight is None else [self.X, self.y, self.weight]
 
+    def compiled(self) -> "Problem":
+        return self._replace(backend=self.backend._replace(jit=True))
+
 
 def initial_parameters(
     sizes: Sequence[int],

@@ -1,8 +1,10 @@
 """Decides whether a job is worth compiling, and how many rows one step may take.
 
-Both follow from shapes and settings, never from a timing, so that a seed gives one result.
+Both follow from shapes, settings and losses, never from a timing, so that a seed gives one result.
 """
 
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import scipy.sparse
@@ -27,6 +29,7 @@ EAGER_CHUNK_BYTES = 192 << 10  # in one temporary array; larger ones miss the ca
 # Rough costs in seconds, for four-byte numbers on a current processor. Only their ratios matter.
 EAGER_MULTIPLY_ADD, SPARSE_MULTIPLY_ADD, COMPILED_MULTIPLY_ADD = 15e-12, 150e-12, 8e-12
 LOADING_WEIGHT = 1e-9
+TELLING_EPOCHS = 10  # Fewer say little about how a fit will go on.
 
 
 class Costs(NamedTuple):
@@ -48,6 +51,7 @@ class Sizing(NamedTuple):
     load: Loader
     step_rows: int
     compiled: bool
+    break_even: float  # the rows for which an eager job would be compiled instead
 
 
 def size_job(
@@ -76,10 +80,12 @@ def size_job(
     per_row += sum(widths) * costs.per_unit
     per_step = len(widths) * costs.per_layer + weights * costs.per_weight * itemsize / 4
     saved = per_row * itemsize / 4 + per_step / min(batch_size or X.shape[0], limits.rows)
-    compiles = backend.compiles(
-        saved * total_rows > costs.least_saving + weights * LOADING_WEIGHT
-        and saved * (total_rows + earlier_rows) > costs.compiling
-    )
+    compiling = costs.compiling * (4 + len(widths)) / 6  # The figures are for two layers.
+    loading = costs.least_saving + weights * LOADING_WEIGHT
+    break_even = max(loading / saved, compiling / saved - earlier_rows) if saved > 0 else math.inf
+    compiles = backend.compiles(total_rows > break_even)
+    if compiles or not backend.compiles(would_pay=True):
+        break_even = math.inf
 
     stays_sparse = sparse and not compiles  # Compiled code spreads each batch out.
     rows = min(
@@ -90,4 +96,20 @@ def size_job(
     if backend.name == "cpu" and not (compiles or sparse or batch_size):
         rows = min(rows, EAGER_CHUNK_BYTES // (max(widths) * itemsize))
     rows = min(max(rows, FEWEST_STEP_ROWS), batch_size or X.shape[0])
-    return Sizing(backend.loader(compiles), rows, compiles)
+    return Sizing(backend.loader(compiles), rows, compiles, break_even)
+
+
+def epochs_to_come(
+    losses: Sequence[float], max_epochs: int, patience: float, tol: float | None
+) -> int:
+    """Guess how much longer a fit will last. `tol` is None if it stops on a validation score.
+
+    At first only the shortest likely fit counts, so that one which converges at once never pays
+    for compiling. Later, an epoch's gain is taken to fall with the square of the epochs done.
+    """
+    done, likely = len(losses), 2 * patience
+    if done >= TELLING_EPOCHS:
+        gain = max(losses[-4] - losses[-1], 0.0) / 3
+        growth = 2.0 if tol is None else math.sqrt(gain / tol) if tol else math.inf
+        likely = patience + done * max(growth - 1, 0.0)
+    return int(min(likely, max_epochs - done))

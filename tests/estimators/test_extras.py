@@ -72,8 +72,7 @@ def test_jit_decides_how_a_small_job_runs(toy, loads, jit, solver):
 
 @pytest.mark.parametrize("jit", [False, "auto"])
 def test_a_long_job_is_compiled_unless_that_is_forbidden(digits, loads, jit):
-    # This tolerance ends the fit early, which the choice cannot foresee.
-    MLPClassifier((16,), batch_size=16, tol=10.0, jit=jit, random_state=0).fit(*digits)
+    MLPClassifier((16,), batch_size=4, max_iter=20, jit=jit, random_state=0).fit(*digits)
     assert loads[0].compiled == (jit == "auto")
 
 

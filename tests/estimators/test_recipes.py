@@ -12,7 +12,7 @@ from sklearn.preprocessing import scale
 
 from ann_accel import MLPClassifier, MLPRegressor
 from ann_accel.data.matrices import as_target_array
-from ann_accel.training import epochs, order, passes
+from ann_accel.training import epochs, lbfgs, order, passes
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -84,3 +84,33 @@ def test_sparse_label_marks_take_a_byte_each():
     marks = scipy.sparse.eye_array(5, format="csr")
     assert_array_equal(as_target_array(marks), np.eye(5, dtype=np.int8), strict=True)
     assert_array_equal(as_target_array(marks / 2), np.eye(5) / 2)
+
+
+@pytest.mark.parametrize("early_stopping", [False, True])
+def test_a_fit_that_goes_on_is_compiled_midway(
+    monkeypatch, digits, distance, loads, early_stopping
+):
+    monkeypatch.setattr(epochs, "TRAINING", epochs.TRAINING._replace(compiling=0.02))
+    monkeypatch.setattr(
+        epochs, "epochs_to_come", lambda losses, *_: 10**6 if len(losses) == 3 else 1
+    )
+    auto, eager = (
+        MLPClassifier(max_iter=30, random_state=0, jit=jit, early_stopping=early_stopping).fit(
+            *digits
+        )
+        for jit in ("auto", False)
+    )
+    assert [load.compiled for load in loads if load.job.n_scalars] == [False, True, False]
+    assert_allclose(auto.loss_curve_, eager.loss_curve_, rtol=1e-10)
+    assert distance(auto, eager) < 1e-10
+
+
+def test_lbfgs_is_compiled_once_it_has_gone_on(monkeypatch, digits, distance, loads):
+    monkeypatch.setattr(lbfgs, "LIKELY_ITERATIONS", 1)
+    monkeypatch.setattr(passes, "TRAINING", passes.TRAINING._replace(compiling=0.005))
+    auto, eager = (
+        MLPClassifier(solver="lbfgs", max_iter=10, random_state=0, jit=jit).fit(*digits)
+        for jit in ("auto", False)
+    )
+    assert [load.compiled for load in loads] == [False, True, False]
+    assert distance(auto, eager) < 1e-10

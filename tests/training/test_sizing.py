@@ -3,14 +3,14 @@ import pytest
 import scipy.sparse
 
 from ann_accel.backends import select
-from ann_accel.training.sizing import PREDICTING, TRAINING, size_job
+from ann_accel.training.sizing import PREDICTING, TRAINING, epochs_to_come, size_job
 
 
 def sized(layers, rows, passes, costs=TRAINING, jit="auto", X=None, **more):
     shapes = [s for i in range(len(layers) - 1) for s in (layers[i : i + 2], layers[i + 1])]
     parameters = [np.broadcast_to(np.float32(0), shape) for shape in shapes]
     X = np.broadcast_to(0.0, (rows, layers[0])) if X is None else X
-    _, step_rows, compiled = size_job(
+    _, step_rows, compiled, _ = size_job(
         select("cpu", jit), costs, parameters, X, rows * passes, **more
     )
     return compiled, step_rows
@@ -44,3 +44,12 @@ def test_wide_sparse_data_stays_sparse():
 def test_no_step_takes_all_of_a_large_batch(jit):
     assert sized([64, 100, 10], 10**7, 1, jit=jit, batch_size=10**7)[1] <= 2048
     assert sized([64, 100, 10], 10**7, 1, PREDICTING, jit=jit)[1] <= 2048
+
+
+def test_a_fit_is_expected_to_last_while_its_loss_falls():
+    falling, flat = [1 / epoch for epoch in range(1, 11)], [1.0] * 10
+    assert epochs_to_come(falling[:5], 200, 10, 1e-4) == 20
+    assert epochs_to_come(flat, 200, 10, 1e-4) == 10
+    assert 90 < epochs_to_come(falling, 200, 10, 1e-4) < 130  # It takes 100 more.
+    assert epochs_to_come(falling, 50, 10, 0.0) == 40
+    assert epochs_to_come([], 200, float("inf"), 1e-4) == 200
