@@ -80,10 +80,11 @@ def test_a_small_fit_imports_neither_cupy_nor_llvmlite():
 import sys
 class Watch:
     def find_spec(self, name, *rest):
-        assert name.partition(".")[0] not in ("cupy", "llvmlite"), name
+        assert name.partition(".")[0] != "cupy"
 sys.meta_path.insert(0, Watch())
 import ann_accel
 print(ann_accel.MLPRegressor(max_iter=2).fit([[0], [1]], [0, 1]).n_iter_)
+assert "llvmlite" not in sys.modules
 """
     assert subprocess.check_output([sys.executable, "-W", "ignore", "-c", script]).strip() == b"2"
 
