@@ -31,6 +31,11 @@ from ann_accel.training.record import Memory, Record
 from ann_accel.training.split import Split
 
 PARTIAL_FIT_HISTORY = 10_000  # `partial_fit` lets `loss_curve_` grow no longer than this
+# What a fresh fit must not build on. Other attributes are overwritten, or belong to a subclass.
+_FORGOTTEN = {
+    *("coefs_", "intercepts_", "_continuation", "loss_", "loss_curve_", "best_loss_"),
+    *("validation_scores_", "best_validation_score_", "n_features_in_", "feature_names_in_"),
+}
 
 
 class Targets(NamedTuple):
@@ -134,7 +139,7 @@ class BaseMLP(BaseEstimator, metaclass=ABCMeta):
         draft.__dict__.update(
             (name, value)
             for name, value in vars(self).items()
-            if not (fresh and (name.endswith("_") or name == "_continuation"))
+            if not (fresh and name in _FORGOTTEN)
         )
         before = getattr(draft, "coefs_", None)
         try:

@@ -114,3 +114,12 @@ def test_lbfgs_is_compiled_once_it_has_gone_on(monkeypatch, digits, distance, lo
     )
     assert [load.compiled for load in loads] == [False, True, False]
     assert distance(auto, eager) < 1e-10
+
+
+def test_fit_keeps_a_subclasss_own_fitted_attributes(toy):
+    class Centred(MLPRegressor):
+        def fit(self, X, y):
+            self.mean_ = y.mean()
+            return super().fit(X, y - self.mean_)
+
+    assert Centred(max_iter=1).fit(toy.X, toy.y).mean_ == toy.y.mean()
