@@ -156,9 +156,9 @@ def as_weights(sample_weight: Any, n_rows: int, dtype: np.dtype[Any]) -> NDArray
     weight = as_matrix(np.broadcast_to(weight, (n_rows,))[:, None], "sample_weight")
     if weight.min() < 0:
         raise ValueError(f"sample_weight must not be negative, but row {weight.argmin()} is.")
-    if not weight.any():
+    if not (largest := float(weight.max())):
         raise ValueError("sample_weight is zero for every row, so there is nothing to learn from.")
-    if (largest := float(weight.max())) < float(np.finfo(dtype).smallest_normal):
+    if largest < float(np.finfo(dtype).smallest_normal):
         raise ValueError(
             f"sample_weight is at most {largest:.3g}, too small for {dtype}. Scale it."
         )

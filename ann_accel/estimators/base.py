@@ -108,7 +108,7 @@ class BaseMLP(BaseEstimator, metaclass=ABCMeta):
         hidden, backend = hidden_sizes(self.hidden_layer_sizes), self._backend()
 
         with self._draft(fresh) as draft:
-            X = draft._features(X, reset=fresh)
+            X = draft._features(backend, X, reset=fresh)
             targets = draft._targets(y, fresh, partial, classes)
             dtype = self._dtype(X.dtype if fresh else np.asarray(self.coefs_[0]).dtype)
             problem = self._problem(backend, X, targets, weight, dtype)
@@ -258,8 +258,8 @@ class BaseMLP(BaseEstimator, metaclass=ABCMeta):
             else float_dtype(natural)
         )
 
-    def _features(self, X: Any, reset: bool) -> Any:
-        matrix = as_matrix(X, resident=self._backend().name == "cuda")
+    def _features(self, backend: backends.Backend, X: Any, reset: bool) -> Any:
+        matrix = as_matrix(X, resident=backend.name == "cuda")
         plain = isinstance(X, np.ndarray) and not hasattr(self, "feature_names_in_")
         if reset or not plain or matrix.shape[1] != getattr(self, "n_features_in_", None):
             validate_data(self, X, skip_check_array=True, reset=reset)
@@ -282,22 +282,24 @@ class BaseMLP(BaseEstimator, metaclass=ABCMeta):
 
     def _outputs(self, X: Any, readout: Callable[..., Any]) -> Any:
         """Predict from X as the user gave it. The outputs for a CuPy array stay on the card."""
-        return self._checked_outputs(self._features(X, reset=False), readout, is_cupy(X))
+        backend = self._backend()
+        matrix = self._features(backend, X, reset=False)
+        return self._checked_outputs(backend, matrix, readout, is_cupy(X))
 
-    def _checked_outputs(self, X: Any, readout: Callable[..., Any], resident: bool = False) -> Any:
+    def _checked_outputs(
+        self, backend: backends.Backend, X: Any, readout: Callable[..., Any], resident: bool = False
+    ) -> Any:
         dtype = self._dtype(np.result_type(X.dtype, np.asarray(self.coefs_[0]).dtype))
-        function, parameters = (
-            Predict(ACTIVATIONS[self.activation], readout),
-            self._parameters(dtype),
-        )
-        X, trained_rows = for_precision(X, dtype), getattr(self, "t_", 0)
-        return passes.predict(self._backend(), function, parameters, X, trained_rows, resident)
+        function = Predict(ACTIVATIONS[self.activation], readout)
+        parameters, X = self._parameters(dtype), for_precision(X, dtype)
+        return passes.predict(backend, function, parameters, X, getattr(self, "t_", 0), resident)
 
     def as_problem(self, X: Any, y: Any, sample_weight: Any = None) -> tuple[Problem, Parameters]:
         """Return the cost that training on X and y would minimise, and the weights, in float64."""
         check_is_fitted(self)
-        X, dtype = self._features(X, reset=False), np.dtype(np.float64)
+        backend = self._backend()
+        X, dtype = self._features(backend, X, reset=False), np.dtype(np.float64)
         targets = self._targets(y, fresh=False, partial=True)
         sizes = [X.shape[1], *map(np.size, self.intercepts_[:-1]), targets.n_outputs]
-        problem = self._problem(self._backend(), X, targets, sample_weight, dtype)
+        problem = self._problem(backend, X, targets, sample_weight, dtype)
         return problem, self._parameters(dtype, sizes)

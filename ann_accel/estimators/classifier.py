@@ -1,5 +1,6 @@
 """The multilayer classifier."""
 
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -87,8 +88,13 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
     ) -> None:
         self._keep_arguments(locals())
 
-    # These defaults serve a model that was assembled from public attributes.
-    _multilabel = _sparse_labels = False
+    _sparse_labels = False
+
+    @cached_property
+    def _multilabel(self) -> bool:
+        """`fit` sets this. A model that was assembled from public attributes has to infer it."""
+        several_logistic = self.out_activation_ == "logistic" and self.n_outputs_ > 1
+        return several_logistic and self.loss == "log_loss"
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -103,7 +109,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
     def predict(self, X: Any) -> Any:
         """Return each row's likeliest class, or its row of labels."""
         decisions = self._outputs(X, self._readout().decision)
-        if decisions.shape[1] == 1:
+        if not self._multilabel:
             return look_up(self.classes_, decisions[:, 0])
         labels = look_up(np.arange(2), decisions)
         return scipy.sparse.csr_matrix(to_host(labels)) if self._sparse_labels else labels
@@ -131,9 +137,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
 
     def _readout(self) -> readouts.Readout:
         check_is_fitted(self, "classes_")
-        several_logistic = self.out_activation_ == "logistic" and self.n_outputs_ > 1
-        assembled = "_multilabel" not in vars(self)
-        if self._multilabel or (assembled and several_logistic and self.loss == "log_loss"):
+        if self._multilabel:
             return readouts.MULTILABEL
         if len(self.classes_) == 2:
             return readouts.BINARY
@@ -179,7 +183,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
         if self._multilabel or len(self.classes_) < 2:
             return None
         for X in (problem.X[:: max(1, len(problem.y) // SAMPLED_ROWS)], problem.X):
-            decisions = self._checked_outputs(X, self._readout().decision)
+            decisions = self._checked_outputs(problem.backend, X, self._readout().decision)
             if decisions.min() < decisions.max():
                 return None
         return (
