@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from sklearn.utils import check_random_state, check_scalar
 
-from ann_accel.core import multilayer
+from ann_accel.core.cost import Batch, cost
 from ann_accel.training import passes
 from ann_accel.training.inspection import inspecting
 from ann_accel.training.problem import Parameters, Problem
@@ -27,7 +27,7 @@ class GradientCheck:
     relative_error : float
         |numeric - analytic| / (|numeric| + |analytic|), over all the parameters checked.
     layer_errors : tuple of float
-        The same for each layer, or NaN for one whose parameters were all skipped.
+        The same for each layer with its feedback, or NaN if its parameters were all skipped.
     worst_layer : int
         The index, into `thetas` or `coefs_`, of the layer with the largest error.
     n_checked, n_skipped : int
@@ -62,8 +62,9 @@ def check_gradients(
 
     Parameters
     ----------
-    model : Network, or a fitted MLPClassifier or MLPRegressor
-        It is not changed. The gradient comes from its own backend and `jit` setting.
+    model : Network, or a fitted multilayer or recurrent estimator
+        It is not changed. The gradient comes from its own backend and `jit` setting. Dropout
+        is checked with one fixed mask, and clipping is left out.
     X, y
         As for the model's `fit`. A few rows are enough.
     alpha : float, optional
@@ -92,7 +93,8 @@ def check_gradients(
     for i, array in enumerate(gradient):
         picks = random.choice(array.size, min(array.size, max_parameters), replace=False)
         rows += [(i, pick) for pick in picks.tolist()]
-    layer = np.array([i // 2 for i, _ in rows])
+    depth = sum(array.ndim == 1 for array in parameters)
+    layer = np.array([i // 2 if i < 2 * depth else i - 2 * depth for i, _ in rows])
     analytic = np.array([gradient[i].flat[pick] for i, pick in rows])
     differences = _central_differences(problem, parameters, rows, step)
     checked = np.array([value is not None for value in differences])
@@ -105,7 +107,7 @@ def check_gradients(
         size = np.linalg.norm(a) + np.linalg.norm(b)
         return float(np.linalg.norm(a - b) / size) if size else 0.0 if a.size else math.nan
 
-    errors = tuple(error(layer == j) for j in range(len(parameters) // 2))
+    errors = tuple(error(layer == j) for j in range(depth))
     counts = int(checked.sum()), int((~checked).sum())
     return GradientCheck(error(checked), errors, int(np.nanargmax(errors)), *counts)
 
@@ -115,20 +117,19 @@ def _central_differences(
 ) -> list[float | None]:
     """Differentiate by each (array, flat index), or give None where a kink is in the way."""
     model, copies = problem.model, [np.array(array, order="C") for array in parameters]
-    total = len(problem.y) if problem.weight is None else float(problem.weight.sum(dtype=float))
-    with inspecting(problem.backend, copies, problem.data) as (xp, layers, data, _):
-        batch = multilayer.Batch(*data)
+    terms, piece = problem.terms(problem.examples.total_mass()), model.loss.piece
+    with inspecting(problem.backend, copies, problem.examples) as (xp, weights, data, _):
+        batch = Batch(*data)
 
         def evaluate(i: int, index: int, shift: float) -> tuple[float, list[Any]]:
-            """Return the cost, and the side of the kink that each hidden unit is on."""
-            flat, value = xp.reshape(layers[i // 2][i % 2], (-1,)), float(parameters[i].flat[index])
-            flat[index] = value + shift
-            sums = multilayer.forward(xp, model.activation, layers, batch.X).sums
-            cost, _ = multilayer.cost(
-                xp, model, layers, sums[-1], batch, 1 / total, problem.alpha / total
-            )
-            flat[index] = value
-            return float(cost), [z > 0.0 for z in sums[:-1] if model.activation.kinked]
+            """Return the cost, and the side of the kink that each unit is on."""
+            flat, old = xp.reshape(weights[i], (-1,)), float(parameters[i].flat[index])
+            flat[index] = old + shift
+            value, _, seen = cost(xp, model, weights, batch, terms)
+            flat[index] = old
+            sides = [z > 0.0 for z in seen.sums[:-1] if model.wiring.activation.kinked]
+            sides += [piece(seen.sums[-1] - batch.y, problem.setting)] if piece else []
+            return float(value), sides
 
         return [_difference(xp, evaluate, entry, step) for entry in entries]
 

@@ -11,20 +11,24 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state, check_scalar
 
 from ann_accel import backends
-from ann_accel.core import multilayer
 from ann_accel.core.activations import ACTIVATIONS, OUTPUTS
+from ann_accel.core.cost import Model
 from ann_accel.core.layers import dense_layers
 from ann_accel.core.losses import LOSSES
+from ann_accel.core.multilayer import Multilayer
 from ann_accel.core.steps import Predict
-from ann_accel.data.matrices import as_matrix, as_weights, for_precision, refuse_masked
+from ann_accel.data.matrices import as_matrix, for_precision, refuse_masked
 from ann_accel.data.resident import to_host
+from ann_accel.data.targets import as_weights
 from ann_accel.training import lbfgs, passes
-from ann_accel.training.epochs import EpochLoop, Settings
+from ann_accel.training.descent import Descent
+from ann_accel.training.epochs import Settings, Watcher
+from ann_accel.training.examples import Examples
 from ann_accel.training.inspection import inspecting
 from ann_accel.training.order import RowOrder
 from ann_accel.training.problem import Parameters, Problem, initial_parameters
 from ann_accel.training.record import Record
-from ann_accel.training.rules import Descent
+from ann_accel.training.rules import Momentum, Rule, Schedule
 from ann_accel.training.split import Split
 
 _FLOAT64 = np.dtype(np.float64)
@@ -39,13 +43,13 @@ class Network:
     layers : sequence of matrices, or of int
         The theta matrices. Theta j has shape (s[j + 1], s[j] + 1), with the bias in column 0.
         Or the sizes s of all layers, inputs included, for random weights.
-    activation : {"logistic", "tanh", "relu", "identity", "sign"}, default="logistic"
-        The hidden layers' activation. "sign" makes every unit, outputs too, a threshold unit
+    activation : str, default="logistic"
+        Any of `MLPClassifier`'s, or "sign". That makes every unit, outputs too, a threshold unit
         that gives 1 for a positive sum and -1 otherwise. It has no cost or gradient.
     loss : str, default="one_vs_all"
         The cost, which also sets the outputs: "one_vs_all" and "logistic_squared_error" on
-        logistic outputs, "log_loss" on a softmax, "squared_error" on linear outputs, and
-        "poisson" on exponential ones.
+        logistic outputs, "log_loss" on a softmax, or any of `MLPRegressor`'s at its default
+        settings.
     backend, jit, n_threads
         As for `MLPClassifier`.
     random_state : int, RandomState or None, default=None
@@ -79,7 +83,7 @@ class Network:
                 raise ValueError(f"layers needs two or more whole, positive sizes, not {layers}.")
             sizes, random = [int(size) for size in layers], check_random_state(random_state)
             self.thetas = _thetas(
-                initial_parameters(sizes, model.activation, random, _FLOAT64, "layers")
+                initial_parameters(sizes, model.wiring, random, _FLOAT64, "layers")
             )
         else:
             self.thetas = list(layers)
@@ -97,25 +101,28 @@ class Network:
 
     def forward(self, X: Any) -> NDArray[np.float64]:
         """Return the outputs, with a row for each row of X."""
-        function = Predict(self._model().activation, self._output_function())
-        return passes.predict(self._backend(), function, self._parameters(), self._inputs(X))
+        function = Predict(self._model().wiring, self._output_function())
+        examples = Examples(self._inputs(X))
+        return passes.predict(self._backend(), function, self._parameters(), examples)
 
     def activations(self, X: Any) -> list[NDArray[np.float64]]:
         """Return every layer's activations, from X itself to the outputs, without bias units."""
         X = self._inputs(X)
-        with inspecting(self._backend(), self._parameters(), [X]) as (xp, layers, data, download):
-            seen = multilayer.forward(xp, self._model().activation, layers, *data)
+        loaded = inspecting(self._backend(), self._parameters(), Examples(X))
+        with loaded as (xp, weights, data, download):
+            seen = self._model().wiring.forward(xp, weights, *data)
             outputs = self._output_function()(xp, seen.sums[-1])
             return [X.astype(_FLOAT64), *map(download, [*seen.inputs[1:], outputs])]
 
     def deltas(self, X: Any, Y: Any) -> list[NDArray[np.float64]]:
         """Return dcost/dz of each row's own cost, for every layer after the inputs."""
         problem, parameters = self.as_problem(X, Y)
-        with inspecting(problem.backend, parameters, problem.data) as (xp, layers, data, download):
-            seen = multilayer.forward(xp, problem.model.activation, layers, data[0])
-            _, delta = problem.model.loss.function(xp, seen.sums[-1], data[1])
-            deltas = multilayer.backward(xp, problem.model.activation, layers, seen, delta)
-            return [download(delta) for delta in deltas]
+        wiring = Multilayer(problem.model.wiring.activation)
+        loaded = inspecting(problem.backend, parameters, problem.examples)
+        with loaded as (xp, weights, (X, Y), download):
+            seen = wiring.forward(xp, weights, X)
+            _, delta = problem.model.loss.evaluate(xp, seen.sums[-1], Y, problem.setting)
+            return [download(delta) for delta in wiring.deltas(xp, weights, seen, delta)]
 
     def cost(self, X: Any, Y: Any, alpha: float = 0.0) -> float:
         """Return the mean cost of the m rows, plus alpha / 2m times the squared weights."""
@@ -148,11 +155,12 @@ class Network:
         problem, parameters = self.as_problem(X, Y, alpha=alpha)
         record = Record(parameters)
         if solver == "lbfgs":
-            lbfgs.minimize(problem, record, max_iter, EVALUATIONS_PER_ITERATION * max_iter, tol)
+            max_fun = EVALUATIONS_PER_ITERATION * max_iter
+            lbfgs.minimize(problem, record, max_iter, max_fun, tol, Watcher())
         elif solver == "gd":
-            order = RowOrder(Split(len(problem.y)), check_random_state(None))
-            settings = Settings(Descent(learning_rate), len(problem.y), max_iter)
-            EpochLoop(problem, settings, order, record).run()
+            rule = Rule(Momentum(), Schedule(learning_rate), problem.examples.n_rows)
+            order = RowOrder(Split(rule.batch_size), check_random_state(None))
+            Descent(problem, rule, Settings(max_iter), order, record, Watcher()).run()
         else:
             raise ValueError(f'solver must be "lbfgs" or "gd", not {solver!r}.')
         self.thetas, self.costs = _thetas(record.parameters), record.losses
@@ -165,7 +173,7 @@ class Network:
     ) -> tuple[Problem, Parameters]:
         """Return the cost on X and Y as `training` takes it, and the weights."""
         model, parameters, X = self._model(), self._parameters(), self._inputs(X)
-        if model.activation.slope is None:
+        if model.wiring.activation.slope is None:
             raise ValueError(f'activation="{self.activation}" is forward only: it has no gradient.')
         if not 0 <= alpha < np.inf:
             raise ValueError(f"alpha must be finite and not negative, not {alpha}.")
@@ -181,8 +189,9 @@ class Network:
             )
         if output == "softmax" and not np.allclose(Y.sum(axis=1), 1):
             raise ValueError('With loss="log_loss", each row of Y must sum to one.')
-        weight = as_weights(sample_weight, len(Y), _FLOAT64)
-        return Problem(model, X, Y, weight, float(alpha), self._backend()), parameters
+        examples = Examples(X, Y, as_weights(sample_weight, len(Y), _FLOAT64))
+        setting = model.loss.setting[1] if model.loss.setting else 0.0
+        return Problem(model, examples, self._backend(), float(alpha), setting), parameters
 
     def _evaluate(self, X: Any, Y: Any, alpha: float) -> tuple[float, Parameters]:
         problem, parameters = self.as_problem(X, Y, alpha=alpha)
@@ -192,17 +201,17 @@ class Network:
     def _backend(self) -> backends.Backend:
         return backends.select(self.backend, self.jit, self.n_threads)
 
-    def _model(self) -> multilayer.Model:
+    def _model(self) -> Model:
         for name, table in (("activation", ACTIVATIONS), ("loss", LOSSES)):
             if getattr(self, name) not in table:
                 raise ValueError(
                     f"{name} must be one of {list(table)}, not {getattr(self, name)!r}."
                 )
-        return multilayer.Model(ACTIVATIONS[self.activation], LOSSES[self.loss])
+        return Model(Multilayer(ACTIVATIONS[self.activation]), LOSSES[self.loss])
 
     def _output_function(self) -> Any:
-        activation, loss, _ = self._model()
-        return OUTPUTS[loss.output] if activation.slope else activation.function
+        (activation, *_), loss, *_ = self._model()
+        return (OUTPUTS[loss.output] if activation.slope else activation).function
 
     def _inputs(self, X: Any) -> Any:
         X = for_precision(as_matrix(X), _FLOAT64)

@@ -105,6 +105,20 @@ def fit_torch(mode, work, X, y):
     return float(total) * work.batch / work.rows
 
 
+def jax_adam(state, gradient):
+    import jax
+    import jax.numpy as jnp
+
+    parameters, means, squares, t = state
+    means = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, means, gradient)
+    squares = jax.tree.map(lambda v, g: 0.999 * v + 0.001 * g * g, squares, gradient)
+    rate = RATE * jnp.sqrt(1 - 0.999**t) / (1 - 0.9**t)
+    parameters = jax.tree.map(
+        lambda p, m, v: p - rate * m / (jnp.sqrt(v) + 1e-8), parameters, means, squares
+    )
+    return parameters, means, squares, t + 1
+
+
 @cache
 def jax_epoch(device, precision):
     import jax
@@ -126,15 +140,8 @@ def jax_epoch(device, precision):
         )
 
     def step(X, y, state, rows):
-        parameters, means, squares, t = state
-        loss, gradient = jax.value_and_grad(cost)(parameters, X[rows], y[rows])
-        means = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, means, gradient)
-        squares = jax.tree.map(lambda v, g: 0.999 * v + 0.001 * g * g, squares, gradient)
-        rate = RATE * jnp.sqrt(1 - 0.999**t) / (1 - 0.9**t)
-        parameters = jax.tree.map(
-            lambda p, m, v: p - rate * m / (jnp.sqrt(v) + 1e-8), parameters, means, squares
-        )
-        return (parameters, means, squares, t + 1), loss
+        loss, gradient = jax.value_and_grad(cost)(state[0], X[rows], y[rows])
+        return jax_adam(state, gradient), loss
 
     def epoch(state, X, y, batches):
         state, losses = jax.lax.scan(partial(step, X, y), state, batches)

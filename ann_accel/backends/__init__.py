@@ -1,12 +1,15 @@
 """Where a job runs: the choice of device, and of eager or compiled execution."""
 
 import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cache, partial
+from importlib import import_module
 from importlib.util import find_spec
 from numbers import Integral
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ann_accel.backends import eager
+from ann_accel.backends import eager, serial
 from ann_accel.backends.cuda import device
 from ann_accel.backends.interface import Loader
 
@@ -56,6 +59,13 @@ class Backend(NamedTuple):
         from ann_accel.backends.cuda import runner as cuda
 
         return partial(cuda.load, self.library, self.precision)
+
+    def serial_loader(self) -> Callable[[serial.SerialJob], AbstractContextManager[Any]]:
+        """Such code is small and serves all shapes, so compiling it always pays."""
+        if not self.compiles(would_pay=True):
+            return partial(serial.load, self.library, serial.EagerRunner)
+        native = import_module(f"{__name__}.{self.name}.serial")
+        return partial(serial.load, self.library, native.Runner)
 
 
 def select(

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ann_accel.backends.interface import Job, StepFunction, Steps
+from ann_accel.plan.graph import ROWS, STEPS
 from ann_accel.plan.schedule import Plan, schedule
 from ann_accel.plan.trace import trace
 
@@ -23,13 +24,15 @@ class Source(NamedTuple):
     width: int
     adjacent: bool  # whether a row's numbers lie side by side
     index_dtypes: tuple[np.dtype[Any], ...] = ()  # of a CSR matrix's indptr and indices
+    height: int = ROWS
 
     @classmethod
-    def of(cls, array: Any) -> "Source":
+    def of(cls, array: Any, stepwise: bool = False) -> "Source":
         width = array.shape[1]
         if hasattr(array, "indptr"):
             return cls(array.dtype, width, False, (array.indptr.dtype, array.indices.dtype))
-        return cls(array.dtype, width, width == 1 or array.strides[1] == array.itemsize)
+        adjacent = width == 1 or array.strides[1] == array.itemsize
+        return cls(array.dtype, width, adjacent, height=STEPS if stepwise else ROWS)
 
 
 class Signature(NamedTuple):
@@ -43,22 +46,43 @@ class Signature(NamedTuple):
 
     @classmethod
     def of(cls, job: Job) -> "Signature":
-        shapes, sources = tuple(a.shape for a in job.state), tuple(map(Source.of, job.data))
+        shapes, stepwise = (
+            tuple(a.shape for a in job.state),
+            job.timeline[1:] if job.timeline else (),
+        )
+        sources = tuple(map(Source.of, job.data, *stepwise))
         return cls(job.function, job.state[0].dtype, shapes, sources, job.n_scalars)
 
 
 @lru_cache(CACHED_PROGRAMS)
 def plan_for(signature: Signature, sharded: bool = False) -> Plan:
     function, dtype, shapes, sources, n_scalars = signature
-    widths = [source.width for source in sources]
-    return schedule(*trace(function, dtype, shapes, widths, n_scalars, sharded))
+    data_shapes = [(source.height, source.width) for source in sources]
+    return schedule(*trace(function, dtype, shapes, data_shapes, n_scalars, sharded))
+
+
+def heights_of(job: Job) -> dict[int, int]:
+    """Return the most rows that a value of each run-time height can have."""
+    timeline = job.timeline
+    return {ROWS: job.max_rows, STEPS: timeline.most_steps(job.max_rows) if timeline else 0}
+
+
+def _row_count(job: Job) -> int:
+    """Count the rows that all the data has, or return zero if a timeline leaves it."""
+    if not job.timeline:
+        return min(array.shape[0] for array in job.data)
+    bounds, stepwise = job.timeline
+    needed = [bounds[-1] if each else len(bounds) - 1 for each in stepwise]
+    within = all(a.shape[0] >= n for a, n in zip(job.data, needed, strict=True))
+    plain = bounds.dtype == np.int64 and bounds.flags.c_contiguous
+    return len(bounds) - 1 if within and plain and np.diff(bounds, prepend=-1).min() > 0 else 0
 
 
 def checked_steps(job: Job, steps: Steps) -> Steps:
     """Native code trusts every index, so none reaches it unseen."""
     order = None if steps.order is None else np.ascontiguousarray(steps.order, np.int64)
     starts, counts = (np.ascontiguousarray(array, np.int64) for array in steps[1:3])
-    n_rows = min(array.shape[0] for array in job.data)
+    n_rows = _row_count(job)
     if (
         (order is not None and order.view(np.uint64).max() >= n_rows)
         or steps.scalars.shape != (len(starts), job.n_scalars)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ann_accel.backends import blas
 from ann_accel.backends.interface import Job, Steps
+from ann_accel.backends.sequences import Packed
 
 
 class Library(NamedTuple):
@@ -37,7 +38,7 @@ class EagerRunner:
     """Keeps the data and the state on the library's device, and never waits for it."""
 
     def __init__(self, library: Library, job: Job) -> None:
-        self._library, self._function = library, job.function
+        self._library, self._function, self._timeline = library, job.function, job.timeline
         self._dtype = getattr(library.xp, job.state[0].dtype.name)
         self._data = [library.upload(array) for array in job.data]
         # One attribute, so that no interrupt can fall between the count and the state.
@@ -52,6 +53,8 @@ class EagerRunner:
             return first[None] if first.ndim == 0 else first
         if first.ndim == 0:
             return xp.stack([first, *outputs])
+        if self._timeline:
+            return xp.concat([first, *outputs])
         joined = xp.empty(
             (int(steps.counts.sum()), first.shape[1]), dtype=self._dtype, device=first.device
         )
@@ -63,16 +66,31 @@ class EagerRunner:
         return joined
 
     def _outputs(self, steps: Steps) -> Iterator[Any]:
-        order = None if steps.order is None else self._library.upload(steps.order)
+        order = steps.order
+        if order is not None and not self._timeline:
+            order = self._library.upload(order)
         for start, count, scalars in zip(*(column.tolist() for column in steps[1:]), strict=True):
             rows = slice(start, start + count) if order is None else order[start : start + count]
-            batch = [self._cast(self._library.take(array, rows)) for array in self._data]
+            xp, batch = self.batch(rows)
             done, state = self._progress
-            state, output = self._function(self._library.xp, state, batch, scalars)
+            state, output = self._function(xp, state, batch, scalars)
             self._progress = (done + 1, state)
+            if self._timeline and output.ndim:
+                output = self._taken(output, self._library.upload(xp.unpacking(output.shape[0])))
             yield output
 
-    def _cast(self, array: Any) -> Any:
+    def batch(self, rows: Any) -> tuple[Any, list[Any]]:
+        """Return the namespace and the arrays that the function gets for some rows."""
+        library, timeline = self._library, self._timeline
+        if not timeline:
+            return library.xp, [self._taken(array, rows) for array in self._data]
+        xp = Packed(library.xp, timeline.bounds, rows)
+        indices = [library.upload(xp.sequence_rows), library.upload(xp.step_rows)]
+        pairs = zip(self._data, timeline.stepwise, strict=True)
+        return xp, [self._taken(array, indices[stepwise]) for array, stepwise in pairs]
+
+    def _taken(self, array: Any, rows: Any) -> Any:
+        array = self._library.take(array, rows)
         return array if array.dtype == self._dtype else self._library.xp.astype(array, self._dtype)
 
     def steps_done(self) -> int:
@@ -82,7 +100,8 @@ class EagerRunner:
         return [np.array(self._library.download(a), order="C") for a in self._progress[1][part]]
 
     def write(self, state: Sequence[NDArray[Any]]) -> None:
-        self._progress = (self._progress[0], [self._library.upload(array) for array in state])
+        done, old = self._progress
+        self._progress = (done, [*map(self._library.upload, state), *old[len(state) :]])
 
 
 @contextmanager

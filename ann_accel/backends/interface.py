@@ -11,14 +11,28 @@ from numpy.typing import NDArray
 StepFunction = Callable[[Any, Sequence[Any], Sequence[Any], Sequence[float]], tuple[Any, Any]]
 
 
+class Timeline(NamedTuple):
+    """Makes a job's rows sequences. Sequence i has the time steps bounds[i] : bounds[i + 1]."""
+
+    bounds: NDArray[np.int64]
+    stepwise: tuple[bool, ...]  # for each data array, whether it has a row for each time step
+
+    def most_steps(self, sequences: int) -> int:
+        """Count the time steps in so many of the longest sequences."""
+        lengths = np.diff(self.bounds)
+        shorter = max(len(lengths) - sequences, 0)
+        return int(np.partition(lengths, shorter)[shorter:].sum())
+
+
 class Job(NamedTuple):
     """A function, and everything that it works on. Nothing here is ever modified."""
 
     function: StepFunction
     state: Sequence[NDArray[Any]]  # vectors and matrices, all of the dtype to compute in
-    data: Sequence[Any]  # 2-D arrays of any real dtype or CSR matrices, with equal row counts
+    data: Sequence[Any]  # 2-D arrays of any real dtype or CSR matrices
     n_scalars: int
     max_rows: int  # in one step
+    timeline: Timeline | None = None
 
 
 class Steps(NamedTuple):
@@ -34,7 +48,7 @@ class Runner(Protocol):
     """A job that is loaded on a device."""
 
     def run(self, steps: Steps) -> Any:
-        """Return the outputs, joined: a number for each step, or a row for each row.
+        """Return the outputs, joined: a number a step, or a row for each row or time step.
 
         They are on the device, which may still be working on them.
         An interrupt leaves the state as it was after some whole step.
@@ -47,7 +61,7 @@ class Runner(Protocol):
         """Return host copies of some of the state's arrays."""
 
     def write(self, state: Sequence[NDArray[Any]]) -> None:
-        """Replace the state."""
+        """Replace the state's first arrays."""
 
 
 Loader = Callable[[Job], AbstractContextManager[Runner]]

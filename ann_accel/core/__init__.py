@@ -9,7 +9,11 @@ The legend, used throughout:
     a         (rows, fan_out)     its activations
     delta     (rows, fan_out)     the cost's derivative with respect to z
 
-`parameters` is the flat list [weights, bias, weights, bias, ...], from the first layer on.
+`parameters` is the flat list [weights, bias, weights, bias, ...], from the first layer on. A
+recurrent network's ends with one feedback matrix for each hidden layer.
+
+For sequences, a row is one time step of one sequence, and `xp.scan` walks through time. It is
+the one function here that the array API lacks; `backends/sequences.py` defines it.
 """
 
 from typing import Any, TypeAlias

@@ -33,10 +33,10 @@ def dense_backward(layer: Dense, delta: Array) -> Array:
 
 
 def dense_gradient(xp: Namespace, layer: Dense, inputs: Array, delta: Array, decay: float) -> Dense:
-    """Return the layer's gradient, with that of `decay * dense_penalty`."""
+    """Return the layer's gradient, with that of `decay * penalty`."""
     return Dense(inputs.T @ delta + decay * layer.weights, xp.sum(delta, axis=0))
 
 
-def dense_penalty(xp: Namespace, layer: Dense) -> Array:
-    """Return the L2 term, which skips the bias."""
-    return 0.5 * xp.sum(layer.weights * layer.weights)
+def penalty(xp: Namespace, parameters: Sequence[Array]) -> Array:
+    """Return the L2 term, which skips biases."""
+    return sum(0.5 * xp.sum(array * array) for array in parameters if array.ndim == 2)

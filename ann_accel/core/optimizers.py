@@ -50,8 +50,20 @@ def adam_rate(rate: float, beta_1: float, beta_2: float, t: Array) -> Array:
     return rate * (1.0 - beta_2**t) ** 0.5 / (1.0 - beta_1**t)
 
 
+def cosine_rate(xp: Namespace, rate: float, progress: Array) -> Array:
+    """Return a rate that falls to zero along half a cosine, as progress goes from 0 to 1."""
+    return rate * 0.5 * (1.0 + xp.cos(xp.pi * progress))
+
+
 def inverse_scaling_rate(rate: float, power: float, samples_seen: int) -> float:
     return rate / (samples_seen + 1) ** power
+
+
+def clipped(xp: Namespace, gradient: Arrays, limit: float) -> Arrays:
+    """Scale the whole gradient down to a Euclidean norm of `limit`, if it has more."""
+    norm = xp.sqrt(sum(xp.sum(g * g) for g in gradient))
+    factor = limit / xp.maximum(norm, limit)
+    return [factor * g for g in gradient]
 
 
 SGD = Optimizer(sgd, 1)

@@ -7,39 +7,89 @@ change from step to step. Steps compare by value, so that backends can reuse com
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from ann_accel.core import Array, Namespace
-from ann_accel.core.activations import Activation
-from ann_accel.core.layers import dense_layers
-from ann_accel.core.multilayer import Batch, Model, cost_and_gradient, forward
-from ann_accel.core.optimizers import Optimizer
+from ann_accel.core.cost import Batch, Model, Terms, Wiring, cost_and_gradient, loss
+from ann_accel.core.inputs import Statistics, prepared
+from ann_accel.core.optimizers import Optimizer, clipped
 
 Arrays = Sequence[Array]
 Scalars = Sequence[float]
 Result = tuple[Arrays, Array]
+Readout = Callable[[Namespace, Array], Array]
+
+
+class Controls(NamedTuple):
+    """A training step's scalars are its `Terms`, these, and then the optimiser's settings."""
+
+    shrink: Any = 1.0  # multiplies the weights, but not the biases, before the update
+    limit: Any = 1.0  # of the gradient's norm
+    last: Any = 1.0  # 1 for a batch's last part, and 0 for the others
+
+
+_TERMS, _CONTROLS = len(Terms._fields), len(Controls._fields)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """Another step, on filled and standardised inputs. The state ends with their `Statistics`."""
+
+    step: Callable[[Namespace, Arrays, Arrays, Scalars], Result]
+
+    def __call__(self, xp: Namespace, state: Arrays, data: Arrays, scalars: Scalars) -> Result:
+        n = len(Statistics._fields)
+        X = prepared(xp, data[0], Statistics(*state[-n:]))
+        new, output = self.step(xp, state[:-n], [X, *data[1:]], scalars)
+        return [*new, *state[-n:]], output
 
 
 @dataclass(frozen=True)
 class Predict:
     """State: parameters. Output: a function of each row's logits."""
 
-    activation: Activation
-    readout: Callable[[Namespace, Array], Array]
+    wiring: Wiring
+    readout: Readout
 
     def __call__(self, xp: Namespace, state: Arrays, data: Arrays, scalars: Scalars) -> Result:
-        seen = forward(xp, self.activation, dense_layers(state), data[0])
-        return state, self.readout(xp, seen.sums[-1])
+        return state, self.readout(xp, self.wiring.forward(xp, state, data[0]).sums[-1])
+
+
+@dataclass(frozen=True)
+class Reveal:
+    """State: parameters. Output: a hidden layer's activations."""
+
+    wiring: Wiring
+    layer: int
+
+    def __call__(self, xp: Namespace, state: Arrays, data: Arrays, scalars: Scalars) -> Result:
+        return state, self.wiring.forward(xp, state, data[0]).hidden[self.layer]
+
+
+@dataclass(frozen=True)
+class Evaluate:
+    """`Predict`, with a running sum of the loss after the parameters. Scalars: `Terms`."""
+
+    model: Model
+    readout: Readout
+
+    def __call__(self, xp: Namespace, state: Arrays, data: Arrays, scalars: Scalars) -> Result:
+        *parameters, total = state
+        logits = self.model.wiring.forward(xp, parameters, data[0]).sums[-1]
+        value, _ = loss(xp, self.model, logits, Batch(*data), Terms(*scalars))
+        return [*parameters, total + value], self.readout(xp, logits)
 
 
 @dataclass(frozen=True)
 class Accumulate:
-    """State: parameters, then a running sum of gradients. Scalars: scale, decay. Output: cost."""
+    """State: parameters, then a running sum of gradients. Scalars: `Terms`. Output: the cost."""
 
     model: Model
 
     def __call__(self, xp: Namespace, state: Arrays, data: Arrays, scalars: Scalars) -> Result:
         parameters, sums = state[: len(state) // 2], state[len(state) // 2 :]
-        cost, gradient = cost_and_gradient(xp, self.model, parameters, Batch(*data), *scalars)
+        terms = Terms(*scalars[:_TERMS])
+        cost, gradient = cost_and_gradient(xp, self.model, parameters, Batch(*data), terms)
         return [*parameters, *(total + g for total, g in zip(sums, gradient, strict=True))], cost
 
 
@@ -47,41 +97,38 @@ class Accumulate:
 class Train:
     """State: parameters, then each of the optimiser's moments for all of them.
 
-    Scalars: scale, decay, then the optimiser's settings. Output: the cost before the update.
+    Output: the cost before the update.
     """
 
     model: Model
     optimizer: Optimizer
+    shrinks: bool = False
+    clips: bool = False
 
     def __call__(self, xp: Namespace, state: Arrays, data: Arrays, scalars: Scalars) -> Result:
-        n = len(state) // (1 + self.optimizer.n_moments)
-        cost, gradient = cost_and_gradient(xp, self.model, state[:n], Batch(*data), *scalars[:2])
-        return _updated(xp, self.optimizer, state, gradient, scalars[2:]), cost
+        n, terms = len(state) // (1 + self.optimizer.n_moments), Terms(*scalars[:_TERMS])
+        cost, gradient = cost_and_gradient(xp, self.model, state[:n], Batch(*data), terms)
+        return self._updated(xp, state, gradient, scalars[_TERMS:]), cost
+
+    def _updated(self, xp: Namespace, state: Arrays, gradient: Arrays, scalars: Scalars) -> Arrays:
+        n, new = len(gradient), list(state)
+        controls, settings = Controls(*scalars[:_CONTROLS]), scalars[_CONTROLS:]
+        for i, g in enumerate(clipped(xp, gradient, controls.limit) if self.clips else gradient):
+            w = controls.shrink * state[i] if self.shrinks and g.ndim == 2 else state[i]
+            new[i::n] = self.optimizer.update(xp, w, g, state[n + i :: n], *settings)
+        return new
 
 
-@dataclass(frozen=True)
-class TrainInParts:
+class TrainInParts(Train):
     """`Train`, for batches that come in several parts.
 
-    The state ends with a running sum of gradients. The scalars end with 1 for a batch's last
-    part, which applies that sum and clears it, and with 0 for the others.
+    The state ends with a running sum of gradients, which a batch's last part applies and clears.
     """
 
-    model: Model
-    optimizer: Optimizer
-
     def __call__(self, xp: Namespace, state: Arrays, data: Arrays, scalars: Scalars) -> Result:
-        n, last = len(state) // (2 + self.optimizer.n_moments), scalars[-1]
-        summed, cost = Accumulate(self.model)(xp, [*state[:n], *state[-n:]], data, scalars[:2])
-        new = _updated(xp, self.optimizer, state[:-n], summed[n:], scalars[2:-1])
+        n = len(state) // (2 + self.optimizer.n_moments)
+        last = Controls(*scalars[_TERMS:][:_CONTROLS]).last
+        summed, cost = Accumulate(self.model)(xp, [*state[:n], *state[-n:]], data, scalars)
+        new = self._updated(xp, state[:-n], summed[n:], scalars[_TERMS:])
         kept = [last * a + (1.0 - last) * b for a, b in zip(new, state[:-n], strict=True)]
         return [*kept, *((1.0 - last) * total for total in summed[n:])], cost
-
-
-def _updated(
-    xp: Namespace, optimizer: Optimizer, state: Arrays, gradient: Arrays, settings: Scalars
-) -> Arrays:
-    n, new = len(gradient), list(state)
-    for i, g in enumerate(gradient):
-        new[i::n] = optimizer.update(xp, state[i], g, state[n + i :: n], *settings)
-    return new

@@ -1,11 +1,13 @@
 """Class labels, to class numbers. No one-hot matrix is ever made."""
 
+from numbers import Real
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ann_accel.data.matrices import as_matrix
+from ann_accel.data.targets import as_target_array
 
 CHUNK_ROWS = 1 << 16  # of one column; this bounds the temporary arrays
 
@@ -47,6 +49,55 @@ def _object_classes(labels: set[Any], name: str) -> NDArray[Any]:
             f"missing, but it holds {odd}."
         )
     return find_classes(numbers, name)
+
+
+def agreed_classes(known: Any, found: NDArray[Any], listed: Any, partial: bool) -> NDArray[Any]:
+    """Return a model's classes, from those that it has, those in y and those in `classes=`."""
+    if listed is not None:
+        listed = find_classes(as_target_array(list(listed)), "classes")
+    if known is None:
+        if partial and listed is None:
+            raise ValueError("classes must be passed on the first call to partial_fit.")
+        return found if listed is None else listed
+    if not partial and found.tolist() != known.tolist():
+        raise ValueError(
+            "warm_start can only be used where `y` has the same classes as in the previous "
+            f"call to fit. Previously got {known}, `y` has {found}"
+        )
+    if listed is not None and listed.tolist() != known.tolist():
+        raise ValueError(f"classes={listed} differs from the first call's, {known}.")
+    return known
+
+
+def natural(y: Any) -> NDArray[Any]:
+    """Return labels in the dtype that their classes have."""
+    y = as_target_array(y, warn=False)
+    if y.dtype == object and y.ndim == 1:
+        found = find_classes(y)
+        return found[found.searchsorted(y)]
+    return as_matrix(y, "y") if y.ndim == 2 else y
+
+
+def class_weights(
+    setting: Any, classes: NDArray[Any], codes: NDArray[Any], weight: Any, partial: bool
+) -> NDArray[np.float64]:
+    """Return each class's weight under a `class_weight`: None, "balanced" or a dict of labels."""
+    if isinstance(setting, str):
+        if partial:
+            raise ValueError(
+                "class_weight 'balanced' is not supported for partial_fit, which sees too little "
+                "of y. Pass a dict, as from sklearn.utils.class_weight.compute_class_weight."
+            )
+        totals = np.bincount(codes[:, 0], None if weight is None else weight[:, 0], len(classes))
+        return totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, totals.max())
+    setting, labels = setting or {}, classes.tolist()
+    # A fold may lack a class, so a stray key counts as a slip only where some class has none.
+    if (stray := setting.keys() - set(labels)) and set(labels) - setting.keys():
+        raise ValueError(f"class_weight names {list(stray)}, but the classes are {labels}.")
+    weights = [setting.get(label, 1.0) for label in labels]
+    if not (all(isinstance(w, Real) and 0 <= float(w) < np.inf for w in weights) and any(weights)):
+        raise ValueError(f"class_weight needs finite numbers, none negative, not all 0: {setting}.")
+    return np.array(weights, np.float64)
 
 
 def encode(y: NDArray[Any], found: NDArray[Any], classes: NDArray[Any]) -> NDArray[Any]:

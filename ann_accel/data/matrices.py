@@ -1,17 +1,19 @@
 """Numeric inputs: features, regression targets and sample weights."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
-from sklearn.utils import check_array, column_or_1d
+from sklearn.utils import check_array
 
 from ann_accel.data.resident import adopted, is_resident, own_device, to_host
 
 # Backends convert these a batch at a time. Anything else becomes the first, once.
 READABLE = tuple(np.dtype(code) for code in "dfbhiqBHIQ?")
+CHUNK_NUMBERS = 1 << 16  # bounds the temporary arrays
 
 
 def refuse_masked(values: Any, name: str) -> None:
@@ -24,45 +26,122 @@ def as_matrix(values: Any, name: str = "X", resident: bool = False) -> Any:
 
     With `resident`, an array that is on a GPU stays there.
     """
+    refuse_masked(values, name)
+    check_finite(matrix := as_numbers(values, name, resident), name, given=values)
+    return matrix
+
+
+def as_numbers(values: Any, name: str = "X", resident: bool = False) -> Any:
+    """As `as_matrix`, but with NaN for whatever is missing, and with no check of the values."""
     values = adopted(values) if resident else values
     if resident and is_resident(values) and values.ndim == 2 and values.size:
         with own_device(values):
-            readable = values.dtype in READABLE or values.dtype.kind == "c"
-            values = values if readable else values.astype(READABLE[0])
-        if values.dtype in READABLE and math.isfinite(_largest(values)):
-            return values
+            if values.dtype.kind != "c":
+                return values if values.dtype in READABLE else values.astype(READABLE[0])
     values = to_host(values)  # What is wrong with a GPU array is found as for any other.
-    refuse_masked(values, name)
     if scipy.sparse.issparse(values):
         return _as_csr(values, name)
-    if hasattr(values, "iloc") and values.ndim == 2:
+    if hasattr(values, "iloc") and values.ndim == 2 and not _holds_only_times(values):
         return _converted(values, _frame_dtype(values), name)
+    if np.ma.is_masked(values):
+        values = values.astype(float_dtype(values.dtype)).filled(np.nan)
     if hasattr(values, "__array__"):
         values = np.asarray(values)
         values = values.astype(values.dtype.newbyteorder("="), copy=False)
         if values.ndim == 2 and values.size and values.dtype in READABLE:
-            with np.errstate(all="ignore"):
-                if values.dtype.kind != "f" or np.isfinite(values.sum()):
-                    return values
-        if values.dtype.kind in "mM" and np.isnat(values).any():
-            raise ValueError(f"Input {name} contains NaT, a missing time.")
+            return values
+        if values.dtype.kind in "mM":
+            values = np.where(np.isnat(values), np.nan, values.astype(np.int64))
     return _converted(values, READABLE, name)
 
 
+def _holds_only_times(frame: Any) -> bool:
+    return all(isinstance(dtype, np.dtype) and dtype.kind in "mM" for dtype in frame.dtypes)
+
+
+def check_finite(
+    matrix: Any,
+    name: str,
+    *,
+    given: Any = None,
+    allow_nan: bool = False,
+    remedy: str = "",
+    bounds: Any = None,
+) -> bool:
+    """Refuse what is not finite, and say where it is. Return whether there is an allowed NaN.
+
+    `given` has the columns' names, if any, and `bounds` cuts the rows into sequences.
+    """
+    numbers = matrix.data if scipy.sparse.issparse(matrix) else matrix
+    with np.errstate(all="ignore"), own_device(numbers):
+        if numbers.dtype.kind != "f" or math.isfinite(numbers.sum()):
+            return False
+    found = False
+    for first, chunk in chunks(numbers):
+        gaps = np.isnan(chunk)
+        found |= bool(gaps.any())
+        if (wrong := np.isinf(chunk) if allow_nan else ~np.isfinite(chunk)).any():
+            index = np.unravel_index(wrong.argmax(), wrong.shape)
+            row, column = first + int(index[0]), int(index[-1])
+            if numbers is not matrix:
+                row, column = matrix.indptr.searchsorted(row, "right") - 1, matrix.indices[row]
+            where = f"in column {column_label(given, column)}, {_row_label(row, bounds)}"
+            if gaps[index]:
+                masked = f" {name} has masked entries, which count as missing." * np.ma.is_masked(
+                    given
+                )
+                raise ValueError(f"Input {name} contains NaN, {where}.{masked} {remedy}".rstrip())
+            raise ValueError(f"Input {name} contains infinity or too large a value, {where}.")
+    return found
+
+
+def chunks(array: Any) -> Iterator[tuple[int, NDArray[Any]]]:
+    """Yield an array's rows in runs on the host, each with the number of its first."""
+    rows = max(1, CHUNK_NUMBERS // max(array[:1].size, 1))
+    return ((first, to_host(array[first : first + rows])) for first in range(0, len(array), rows))
+
+
+def column_label(given: Any, column: int) -> str:
+    names = getattr(
+        given, "column_names" if hasattr(type(given), "column_names") else "columns", None
+    )
+    return str(column) if names is None else repr(list(names)[column])
+
+
+def _row_label(row: int, bounds: Any) -> str:
+    if bounds is None:
+        return f"row {row}"
+    sequence = bounds.searchsorted(row, "right") - 1
+    return f"step {row - bounds[sequence]} of sequence {sequence}"
+
+
+def is_missing(values: NDArray[Any]) -> NDArray[np.bool_]:
+    """Mark NaN, NaT, None and pandas's NA."""
+    if values.dtype != object:
+        return values != values
+    absent = np.frompyfunc(lambda v: v is None or type(v).__name__ == "NAType" or v != v, 1, 1)
+    return absent(values).astype(bool)
+
+
 def _largest(numbers: Any) -> float:
+    """Return the largest magnitude, whatever NaN there may be."""
     with own_device(numbers):
-        return max(float(numbers.max()), -float(numbers.min())) if numbers.size else 0.0
+        largest = max(float(numbers.max()), -float(numbers.min())) if numbers.size else 0.0
+    if math.isnan(largest):
+        return max(float(np.fmax.reduce(abs(c), None, initial=0.0)) for _, c in chunks(numbers))
+    return largest
 
 
 def _converted(values: Any, dtype: Any, name: str) -> Any:
     try:
-        matrix = check_array(values, "csr", dtype=dtype, input_name=name)
+        matrix = check_array(values, "csr", dtype=dtype, input_name=name, ensure_all_finite=False)
     except np.exceptions.DTypePromotionError as error:
         raise ValueError(f"{name} mixes numbers with columns of another kind: {error}") from error
     except TypeError as error:
-        if "NAType" in str(error) or "NaTType" in str(error):
-            raise ValueError(f"Input {name} contains missing values (NA or NaN).") from error
-        raise
+        if "NAType" not in str(error) and "NaTType" not in str(error):
+            raise
+        objects = np.asarray(values, dtype=object)
+        return _converted(np.where(is_missing(objects), np.nan, objects), dtype, name)
     return _as_csr(matrix, name) if scipy.sparse.issparse(matrix) else matrix
 
 
@@ -90,7 +169,7 @@ def _as_csr(values: Any, name: str) -> Any:
         data = np.ascontiguousarray(csr.data, float_dtype(csr.dtype))
         indices = (np.ascontiguousarray(array) for array in (csr.indices, csr.indptr))
         csr = scipy.sparse.csr_array((data, *indices), csr.shape)
-    return check_array(csr, "csr", dtype=None, input_name=name)
+    return check_array(csr, "csr", dtype=None, input_name=name, ensure_all_finite=False)
 
 
 def float_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -110,56 +189,3 @@ def for_precision(matrix: Any, dtype: np.dtype[Any], name: str = "X") -> Any:
         parts = (numbers.astype(dtype), matrix.indices, matrix.indptr)
         return scipy.sparse.csr_array(parts, matrix.shape)
     return matrix
-
-
-def as_target_array(y: Any, warn: bool = True) -> NDArray[Any]:
-    """Return y as a dense array, with a single column flattened."""
-    if y is None:
-        raise ValueError("This estimator requires y to be passed, but the target y is None.")
-    refuse_masked(y := to_host(y), "y")
-    given, y = y, _dense(y) if scipy.sparse.issparse(y) else np.asarray(y)
-    if isinstance(given, list | tuple) and _may_have_lost_values(y):
-        y = np.array(given, dtype=object)
-    if y.ndim not in (1, 2):
-        raise ValueError(f"y should be a 1d array or a matrix, but it has shape {y.shape}.")
-    return column_or_1d(y, warn=warn) if y.shape[1:] == (1,) else y
-
-
-def _dense(y: Any) -> NDArray[Any]:
-    """Expand a sparse target, to one byte an entry if it only marks labels."""
-    y = scipy.sparse.csr_array(y, copy=True)
-    y.sum_duplicates()
-    return (y.astype(np.int8) if np.isin(y.data, (0, 1)).all() else y).toarray()
-
-
-def _may_have_lost_values(y: NDArray[Any]) -> bool:
-    """NumPy turns a NaN among strings into a word, and very large integers into floats."""
-    if y.dtype.kind == "U":
-        return bool((y == "nan").any())
-    return y.dtype.kind == "f" and bool((y >= 2.0**53).any())
-
-
-def as_targets(y: Any) -> NDArray[Any]:
-    """Return regression targets as a matrix, with a column for each output."""
-    y = as_target_array(y)
-    return as_matrix(y[:, None] if y.ndim == 1 else y, "y")
-
-
-def as_weights(sample_weight: Any, n_rows: int, dtype: np.dtype[Any]) -> NDArray[Any] | None:
-    """Return sample weights as one column."""
-    if sample_weight is None:
-        return None
-    refuse_masked(sample_weight, "sample_weight")
-    weight = np.asarray(to_host(sample_weight))
-    if weight.shape not in ((), (n_rows,)):
-        raise ValueError(f"sample_weight has shape {weight.shape}, but X has {n_rows} rows.")
-    weight = as_matrix(np.broadcast_to(weight, (n_rows,))[:, None], "sample_weight")
-    if weight.min() < 0:
-        raise ValueError(f"sample_weight must not be negative, but row {weight.argmin()} is.")
-    if not (largest := float(weight.max())):
-        raise ValueError("sample_weight is zero for every row, so there is nothing to learn from.")
-    if largest < float(np.finfo(dtype).smallest_normal):
-        raise ValueError(
-            f"sample_weight is at most {largest:.3g}, too small for {dtype}. Scale it."
-        )
-    return for_precision(weight, dtype, "sample_weight")

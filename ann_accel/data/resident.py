@@ -41,6 +41,28 @@ def own_device(array: Any) -> AbstractContextManager[Any]:
     return array.device if is_resident(array) else nullcontext()
 
 
+def take(array: Any, rows: Any, columns: slice = slice(None)) -> Any:
+    """Copy rows of a matrix, on its own card if it is on one."""
+    if not is_resident(array):
+        return array[rows, columns]
+    import cupy
+
+    with array.device:
+        return array[cupy.asarray(rows), columns]
+
+
+def affine(values: Any, scale: Any, shift: Any) -> Any:
+    """Scale and shift a matrix's columns in place, by vectors on the host."""
+    with own_device(values):
+        if is_resident(values):
+            import cupy
+
+            scale, shift = cupy.asarray(scale), cupy.asarray(shift)
+        values *= scale
+        values += shift
+    return values
+
+
 def look_up(table: Any, positions: Any) -> Any:
     """Return table[positions], on the positions' card if it can hold the table's values."""
     if not (is_resident(positions) and table.dtype.kind in "biuf"):

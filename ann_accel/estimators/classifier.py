@@ -1,5 +1,6 @@
-"""The multilayer classifier."""
+"""Classification by a network, and the multilayer classifier."""
 
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
@@ -14,16 +15,16 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from ann_accel.core import readouts
-from ann_accel.core.activations import ACTIVATIONS
 from ann_accel.core.losses import LOSSES
-from ann_accel.core.steps import Predict
-from ann_accel.data.labels import encode, find_classes
-from ann_accel.data.matrices import as_matrix, as_target_array
+from ann_accel.core.steps import Predict, Readout
+from ann_accel.data.labels import agreed_classes, class_weights, encode, find_classes, natural
 from ann_accel.data.resident import look_up, to_host
-from ann_accel.estimators.base import BaseMLP, Targets, has_stochastic_solver
+from ann_accel.estimators.conversion import Convertible
+from ann_accel.estimators.fitting import BaseNetwork, Call, Targets, has_stochastic_solver
 from ann_accel.estimators.parameters import CONSTRAINTS, documented
-from ann_accel.training.epochs import Scorer
-from ann_accel.training.problem import Problem
+from ann_accel.training import passes
+from ann_accel.training.examples import Examples
+from ann_accel.training.problem import Parameters, Problem
 
 # The core's loss for each of ours, where the outputs are logistic.
 _ON_LOGISTIC_OUTPUTS = {
@@ -32,11 +33,16 @@ _ON_LOGISTIC_OUTPUTS = {
     "squared_error": "logistic_squared_error",
 }
 SAMPLED_ROWS = 256  # nearly always enough to see that a model predicts more than one class
+CLASS_WEIGHT = [dict, StrOptions({"balanced"}), None]
 
 
-@documented
-class MLPClassifier(ClassifierMixin, BaseMLP):
-    """A multilayer perceptron for classification, in place of scikit-learn's.
+def accuracy(y: Any, predicted: Any, weight: Any) -> float:
+    return accuracy_score(natural(y), predicted, sample_weight=weight)
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Classifier(ClassifierMixin, BaseNetwork):
+    """What a network needs to classify.
 
     Parameters
     ----------
@@ -44,50 +50,24 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
         "log_loss" is the cross-entropy of a softmax. The others give each class a logistic
         output, and sum those outputs' cross-entropies or half their squared errors. Two classes
         take one logistic output, and multilabel targets take one for each label.
-    {shared}
+    class_weight : dict, "balanced" or None, default=None
+        Multiplies each row's weight, in training and validation, by that of its class.
+        "balanced" gives every class the same total.
+
+    Attributes
+    ----------
     classes_ : ndarray
         The sorted labels, or the column numbers of a multilabel target.
     """
 
+    loss: str = "log_loss"
+    class_weight: Any = None
+
     _parameter_constraints: ClassVar = {
         **CONSTRAINTS,
         "loss": [StrOptions(set(_ON_LOGISTIC_OUTPUTS))],
+        "class_weight": CLASS_WEIGHT,
     }
-
-    def __init__(
-        self,
-        hidden_layer_sizes: Any = (100,),
-        activation: str = "relu",
-        *,
-        solver: str = "adam",
-        alpha: float = 0.0001,
-        batch_size: int | str = "auto",
-        learning_rate: str = "constant",
-        learning_rate_init: float = 0.001,
-        power_t: float = 0.5,
-        max_iter: int = 200,
-        shuffle: bool = True,
-        random_state: Any = None,
-        tol: float = 0.0001,
-        verbose: bool = False,
-        warm_start: bool = False,
-        momentum: float = 0.9,
-        nesterovs_momentum: bool = True,
-        early_stopping: bool = False,
-        validation_fraction: float = 0.1,
-        beta_1: float = 0.9,
-        beta_2: float = 0.999,
-        epsilon: float = 1e-8,
-        n_iter_no_change: int = 10,
-        max_fun: int = 15000,
-        loss: str = "log_loss",
-        backend: str = "cpu",
-        precision: str | None = None,
-        jit: bool | str = "auto",
-        n_threads: int | None = None,
-    ) -> None:
-        self._keep_arguments(locals())
-
     _sparse_labels = False
 
     @cached_property
@@ -104,11 +84,13 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
     @available_if(has_stochastic_solver)
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, classes: Any = None) -> Self:
         """Train for one more epoch on these rows. The first call must list all `classes`."""
-        return self._fit(X, y, sample_weight, partial=True, classes=classes)
+        return self._fit(Call((X, y, sample_weight), partial=True, classes=classes))
 
     def predict(self, X: Any) -> Any:
         """Return each row's likeliest class, or its row of labels."""
-        decisions = self._outputs(X, self._readout().decision)
+        return self._outputs(X, self._decision(), self._labels)
+
+    def _labels(self, decisions: Any) -> Any:
         if not self._multilabel:
             return look_up(self.classes_, decisions[:, 0])
         labels = look_up(np.arange(2), decisions)
@@ -119,8 +101,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
         readout = self._readout()
         if self.out_activation_ in ("softmax", "logistic"):
             return self._outputs(X, readout.probability)
-        outputs = to_host(self._outputs(X, self._output_function()))  # "identity" gives the logits.
-        return np.hstack([1 - outputs, outputs]) if outputs.shape[1] == 1 else outputs
+        return self._outputs(X, self._output_function(), _two_sided)  # "identity" gives logits.
 
     def predict_log_proba(self, X: Any) -> NDArray[Any]:
         """Return the logarithm of `predict_proba`, which is finite even where that is zero."""
@@ -128,12 +109,10 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the share of rows whose class, or whole set of labels, is predicted exactly."""
-        y = as_target_array(y, warn=False)
-        if y.dtype == object and y.ndim == 1:
-            found = find_classes(y)  # These have the labels' natural dtype.
-            y = found[found.searchsorted(y)]
-        y, predicted = as_matrix(y, "y") if y.ndim == 2 else y, to_host(self.predict(X))
-        return accuracy_score(y, predicted, sample_weight=to_host(sample_weight))
+        return accuracy(*self._compared(X, y, sample_weight))
+
+    def _decision(self) -> Readout:
+        return self._readout().decision
 
     def _readout(self) -> readouts.Readout:
         check_is_fitted(self, "classes_")
@@ -143,27 +122,23 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
             return readouts.BINARY
         return readouts.SOFTMAX if self.out_activation_ == "softmax" else readouts.ONE_VS_ALL
 
+    def _with_targets(self, inputs: Examples, y: Any, weight: Any, reset: bool) -> Examples:
+        if reset:
+            self._sparse_labels = scipy.sparse.issparse(y)
+        return super()._with_targets(inputs, y, weight, reset)
+
     def _targets(self, y: Any, fresh: bool, partial: bool, classes: Any = None) -> Targets:
-        sparse, y = scipy.sparse.issparse(y), as_target_array(y)
         found = find_classes(y)
-        listed = (
-            None if classes is None else find_classes(as_target_array(list(classes)), "classes")
-        )
         if fresh:
-            if partial and listed is None:
-                raise ValueError("classes must be passed on the first call to partial_fit.")
-            self._multilabel, self._sparse_labels = y.ndim == 2, sparse
-            self.classes_ = found if listed is None or self._multilabel else listed
+            self._multilabel = y.ndim == 2
         elif self._multilabel != (y.ndim == 2):
             kind = "several labels" if self._multilabel else "one class"
             raise ValueError(f"The model was fitted with {kind} a row, but y has shape {y.shape}.")
-        elif not partial and found.tolist() != self.classes_.tolist():
-            raise ValueError(
-                "warm_start can only be used where `y` has the same classes as in the previous "
-                f"call to fit. Previously got {self.classes_}, `y` has {found}"
-            )
-        if not (listed is None or self._multilabel or listed.tolist() == self.classes_.tolist()):
-            raise ValueError(f"classes={listed} differs from the first call's, {self.classes_}.")
+        listed = found if self._multilabel and fresh and classes is not None else classes
+        listed = None if self._multilabel and not fresh else listed
+        known = agreed_classes(None if fresh else self.classes_, found, listed, partial)
+        if fresh:
+            self.classes_: Any = known
 
         encoded, loss = encode(y, found, self.classes_), LOSSES[_ON_LOGISTIC_OUTPUTS[self.loss]]
         if self._multilabel:
@@ -173,20 +148,49 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
         loss = LOSSES["log_loss"] if self.loss == "log_loss" else loss
         return Targets(encoded, len(self.classes_), loss, encoded[:, 0])
 
-    def _scorer(self) -> Scorer:
-        def accuracy(y: NDArray[Any], decisions: NDArray[Any], weight: Any) -> float:
-            return float(np.average((y == decisions).all(axis=1), weights=weight))
+    def _balanced(self, examples: Examples, training: Examples, partial: bool) -> Examples:
+        if self.class_weight is None:
+            return examples
+        if self._multilabel:
+            raise ValueError("class_weight needs one class a row. With several, use sample_weight.")
+        table = class_weights(
+            self.class_weight, self.classes_, training.y, training.weight, partial
+        )
+        weight = table[examples.y]
+        return examples._replace(
+            weight=weight if examples.weight is None else weight * examples.weight
+        )
 
-        return Scorer(Predict(ACTIVATIONS[self.activation], self._readout().decision), accuracy)
+    def _metric(self, y: Any, decisions: Any, weight: Any) -> float:
+        return float(np.average((y == decisions).all(axis=1), weights=weight))
 
-    def _suspicion(self, problem: Problem) -> str | None:
+    def _for_metrics(self, y: Any) -> Any:
+        return natural(y)
+
+    def _suspicion(self, problem: Problem, parameters: Parameters) -> str | None:
         if self._multilabel or len(self.classes_) < 2:
             return None
-        for X in (problem.X[:: max(1, len(problem.y) // SAMPLED_ROWS)], problem.X):
-            decisions = self._checked_outputs(problem.backend, X, self._readout().decision)
+        inputs = problem.examples._replace(y=None, weight=None)
+        function = Predict(problem.model.wiring, self._decision())
+        for rows in (np.arange(0, inputs.n_rows, max(1, inputs.n_rows // SAMPLED_ROWS)), None):
+            decisions = passes.predict(problem.backend, function, parameters, inputs, rows)
             if decisions.min() < decisions.max():
                 return None
         return (
             "Training stopped on a plateau: the model predicts one class for every training row. "
             "Scale the inputs, raise learning_rate_init or n_iter_no_change, or lower tol."
         )
+
+
+def _two_sided(outputs: Any) -> Any:
+    outputs = to_host(outputs)
+    return np.hstack([1 - outputs, outputs]) if outputs.shape[1] == 1 else outputs
+
+
+@documented
+@dataclass(eq=False, repr=False)
+class MLPClassifier(Classifier, Convertible):
+    """A multilayer perceptron for classification, in place of scikit-learn's."""
+
+    hidden_layer_sizes: Any = (100,)
+    activation: str = "relu"

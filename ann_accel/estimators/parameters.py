@@ -1,19 +1,21 @@
-"""The multilayer estimators' parameters: what they accept, and what they mean to `training`."""
+"""The networks' parameters: what they accept, and what they mean to `training`."""
 
-import warnings
+from dataclasses import dataclass
+from inspect import cleandoc
 from numbers import Integral, Real
-from textwrap import indent
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
+from sklearn.metrics import get_scorer_names
 from sklearn.utils._param_validation import Interval, Options, StrOptions
 
 from ann_accel.backends import PRECISIONS
 from ann_accel.core.activations import ACTIVATIONS
+from ann_accel.estimators.base import BaseModel
 from ann_accel.training.epochs import Settings
-from ann_accel.training.rules import Adam, Descent, Rule
+from ann_accel.training.rules import Adam, Momentum, Rule, Schedule
 
-AUTO_BATCH_SIZE = 200
+_PARAMETERS, _ATTRIBUTES = "\n\nParameters\n----------\n", "\n\nAttributes\n----------\n"
 
 _COUNT = Interval(Integral, 1, None, closed="left")
 _POSITIVE = Interval(Real, 0, None, closed="neither")
@@ -25,9 +27,13 @@ CONSTRAINTS: dict[str, list[Any]] = {
     "activation": [StrOptions({name for name, entry in ACTIVATIONS.items() if entry.slope})],
     "solver": [StrOptions({"adam", "sgd", "lbfgs"})],
     "batch_size": [StrOptions({"auto"}), _COUNT],
-    "learning_rate": [StrOptions({"constant", "invscaling", "adaptive"})],
+    "learning_rate": [StrOptions({"constant", "invscaling", "adaptive", "cosine"})],
     "momentum": [Interval(Real, 0, 1, closed="both")],
     "n_iter_no_change": [_COUNT, Options(Real, {np.inf})],
+    "scoring": [StrOptions({"loss", *get_scorer_names()}), callable, None],
+    "missing": [StrOptions({"error", "drop", "mean", "median"})],
+    "max_time": [_POSITIVE, Options(Real, {np.inf}), None],
+    "standardize": ["boolean"],
     "random_state": ["random_state"],
     "verbose": ["verbose"],
     "backend": [str],
@@ -36,112 +42,189 @@ CONSTRAINTS: dict[str, list[Any]] = {
     "n_threads": [_COUNT, None],
     **{name: [_COUNT] for name in ("max_iter", "max_fun")},
     **{name: [_POSITIVE] for name in ("learning_rate_init", "epsilon")},
-    **{name: [_NOT_NEGATIVE] for name in ("alpha", "power_t", "tol")},
-    **{name: [_FRACTION] for name in ("validation_fraction", "beta_1", "beta_2")},
+    **{name: [_NOT_NEGATIVE] for name in ("alpha", "power_t", "tol", "weight_decay")},
+    **{name: [_FRACTION] for name in ("validation_fraction", "beta_1", "beta_2", "dropout")},
     **{n: ["boolean"] for n in ("shuffle", "warm_start", "nesterovs_momentum", "early_stopping")},
 }
 
-_SHARED_DOC = """\
-hidden_layer_sizes : sequence of int, default=(100,)
-    The units in each hidden layer. It may be empty.
-activation : {"relu", "tanh", "logistic", "identity"}, default="relu"
-    The hidden layers' activation.
-solver : {"adam", "sgd", "lbfgs"}, default="adam"
-    L-BFGS takes all rows at once; the others take batches.
-alpha : float, default=0.0001
-    The strength of the L2 term, which skips biases and is divided by the batch's weight.
-batch_size : int or "auto", default="auto"
-    The rows in a batch. "auto" is 200, or all rows if there are fewer.
-learning_rate : {"constant", "invscaling", "adaptive"}, default="constant"
-    SGD's schedule. "invscaling" divides the rate by `(samples seen + 1) ** power_t`.
-    "adaptive" divides it by five wherever training would otherwise stop.
-learning_rate_init : float, default=0.001
-    The rate of SGD or Adam.
-power_t : float, default=0.5
-    The exponent of "invscaling".
-max_iter : int, default=200
-    The most epochs, or L-BFGS iterations, in one call to `fit`.
-shuffle : bool, default=True
-    Whether each epoch takes the rows in a new order.
-random_state : int, RandomState or None, default=None
-    Seeds the first weights, the validation split and the shuffles.
-tol : float, default=0.0001
-    The least gain that counts as progress. For L-BFGS, the gradient at which it stops.
-verbose : bool, default=False
-    Whether to print each epoch's loss.
-warm_start : bool, default=False
-    Whether `fit` carries on from the last call's weights, optimiser and row order.
-momentum : float, default=0.9
-    SGD's momentum.
-nesterovs_momentum : bool, default=True
-    Whether SGD's momentum is Nesterov's.
-early_stopping : bool, default=False
-    Whether to hold rows out, stop on their score, and keep the best epoch's weights.
-validation_fraction : float, default=0.1
-    The share of rows that `early_stopping` holds out.
-beta_1 : float, default=0.9
-    The decay of Adam's mean gradient.
-beta_2 : float, default=0.999
-    The decay of Adam's mean squared gradient.
-epsilon : float, default=1e-8
-    Keeps Adam's denominator away from zero.
-n_iter_no_change : int, default=10
-    Training stops after more than this many epochs in a row without progress.
-max_fun : int, default=15000
-    The most evaluations of the cost that L-BFGS may make.
-backend : {"cpu", "cuda", "cuda:<number>", "auto"}, default="cpu"
-    Where to compute. "auto" is CUDA where it is usable; "cuda" never falls back.
-precision : {"float64", "float32", "tf32", "bfloat16"} or None, default=None
-    None means float32 for float32 input, and float64 for any other. The last two are float32,
-    except that compiled CUDA code rounds the operands of large products to that format.
-jit : bool or "auto", default="auto"
-    Whether to compile. "auto" does on a CPU, when the job is large enough to gain.
-n_threads : int or None, default=None
-    The most CPU threads to use. None means every core that the process may use.
 
-Attributes
-----------
-coefs_, intercepts_ : list of ndarray
-    Each layer's weights, of shape (fan_in, fan_out), and biases. They may be edited.
-loss_ : float
-    The last epoch's loss, or the final cost under L-BFGS.
-loss_curve_ : list of float
-    Each epoch's loss.
-best_loss_ : float or None
-    The lowest loss since `fit` was last called, or None with `early_stopping`.
-validation_scores_, best_validation_score_ : list of float and float, or None
-    Each epoch's `score` on the held-out rows, and the highest of the last call.
-n_iter_, t_ : int
-    The epochs of the last call, and the samples seen in all calls.
-n_features_in_, feature_names_in_, n_layers_, n_outputs_, out_activation_
-    The network's shape, as in scikit-learn."""
+@dataclass(kw_only=True, eq=False, repr=False)
+class Parameters(BaseModel):
+    """The keyword parameters of every multilayer and recurrent estimator.
+
+    Parameters
+    ----------
+    hidden_layer_sizes : sequence of int, default=(100,)
+        The units in each hidden layer.
+    activation : str, default="relu", or "tanh" in a recurrent network
+        The hidden layers' activation: "relu", "tanh", "logistic", "identity", "leaky_relu", "elu",
+        "silu" or "gelu".
+    solver : {"adam", "sgd", "lbfgs"}, default="adam"
+        L-BFGS takes all rows at once; the others take batches.
+    alpha : float, default=0.0001
+        The strength of the L2 term, which skips biases and is divided by the batch's weight.
+    batch_size : int or "auto", default="auto"
+        The rows in a batch. "auto" is 200 rows or 32 sequences, or all if there are fewer.
+    learning_rate : {"constant", "invscaling", "adaptive", "cosine"}, default="constant"
+        "cosine" lowers the rate of Adam or SGD to zero over `max_iter` epochs. The others are for
+        SGD. "invscaling" divides the rate by `(samples seen + 1) ** power_t`.
+        "adaptive" divides it by five wherever training would otherwise stop.
+    learning_rate_init : float, default=0.001
+        The rate of SGD or Adam.
+    power_t : float, default=0.5
+        The exponent of "invscaling".
+    max_iter : int, default=200
+        The most epochs, or L-BFGS iterations, in one call to `fit`.
+    shuffle : bool, default=True
+        Whether each epoch takes the rows in a new order.
+    random_state : int, RandomState or None, default=None
+        Seeds the first weights, the validation split and the shuffles.
+    tol : float, default=0.0001
+        The least gain that counts as progress. For L-BFGS, the gradient at which it stops.
+    verbose : bool, default=False
+        Whether to show a progress bar on a terminal, or print each epoch's loss elsewhere.
+    warm_start : bool, default=False
+        Whether `fit` carries on from the last call's weights, optimiser and row order.
+    momentum : float, default=0.9
+        SGD's momentum.
+    nesterovs_momentum : bool, default=True
+        Whether SGD's momentum is Nesterov's.
+    early_stopping : bool, default=False
+        Whether to hold rows out, stop on their score, and keep the best epoch's weights.
+    validation_fraction : float, default=0.1
+        The share of rows that `early_stopping` holds out.
+    beta_1 : float, default=0.9
+        The decay of Adam's mean gradient.
+    beta_2 : float, default=0.999
+        The decay of Adam's mean squared gradient.
+    epsilon : float, default=1e-8
+        Keeps Adam's denominator away from zero.
+    n_iter_no_change : int, default=10
+        Training stops after more than this many epochs in a row without progress.
+    max_fun : int, default=15000
+        The most evaluations of the cost that L-BFGS may make.
+    scoring : "loss", str, callable or None, default=None
+        What `early_stopping` judges by: the validation loss, or any scikit-learn scorer. None is
+        the model's own `score`, or the loss if that is absolute, Huber or quantile.
+    dropout : float, default=0.0
+        The share of hidden units that each row loses in training.
+    weight_decay : float, default=0.0
+        Each update first multiplies the weights by `1 - rate * weight_decay`, as AdamW does.
+    max_time : float or None, default=None
+        The seconds after which a call stops training.
+    missing : {"error", "drop", "mean", "median"}, default="error"
+        What to do about missing values in X. "drop" trains on the complete rows, and fills with
+        their medians in prediction.
+    standardize : bool, default=False
+        Whether to give each input, and each regression target, a mean of 0 and a variance of 1.
+    backend : {"cpu", "cuda", "cuda:<number>", "auto"}, default="cpu"
+        Where to compute. "auto" is CUDA where it is usable; "cuda" never falls back.
+    precision : {"float64", "float32", "tf32", "bfloat16"} or None, default=None
+        None means float32 for float32 input, and float64 for any other. The last two are float32,
+        except that compiled CUDA code rounds the operands of large products to that format.
+    jit : bool or "auto", default="auto"
+        Whether to compile. "auto" does on a CPU, when the job is large enough to gain.
+    n_threads : int or None, default=None
+        The most CPU threads to use. None means every core that the process may use.
+
+    Attributes
+    ----------
+    coefs_, intercepts_ : list of ndarray
+        Each layer's weights, of shape (fan_in, fan_out), and biases. They may be edited.
+    loss_ : float
+        The last epoch's loss, or the final cost under L-BFGS.
+    loss_curve_ : list of float
+        Each epoch's loss.
+    best_loss_ : float or None
+        The lowest loss since `fit` was last called, or None with `early_stopping`.
+    validation_scores_, best_validation_score_ : list of float and float, or None
+        Each epoch's score on the validation rows, and the highest of the last call.
+    validation_loss_curve_ : list of float
+        With validation rows: each epoch's loss on them, without dropout or the L2 term.
+    fill_values_, input_mean_, input_scale_ : ndarray
+        With `missing` or `standardize`: what they do to each feature.
+    n_dropped_ : int
+        With missing="drop": the incomplete rows that the last call left out.
+    n_iter_, t_ : int
+        The epochs of the last call, and the samples seen in all calls.
+    n_features_in_, feature_names_in_, n_layers_, n_outputs_, out_activation_
+        The network's shape, as in scikit-learn.
+    """
+
+    solver: str = "adam"
+    alpha: float = 0.0001
+    batch_size: int | str = "auto"
+    learning_rate: str = "constant"
+    learning_rate_init: float = 0.001
+    power_t: float = 0.5
+    max_iter: int = 200
+    shuffle: bool = True
+    random_state: Any = None
+    tol: float = 0.0001
+    verbose: bool = False
+    warm_start: bool = False
+    momentum: float = 0.9
+    nesterovs_momentum: bool = True
+    early_stopping: bool = False
+    validation_fraction: float = 0.1
+    beta_1: float = 0.9
+    beta_2: float = 0.999
+    epsilon: float = 1e-8
+    n_iter_no_change: int = 10
+    max_fun: int = 15000
+    scoring: Any = None
+    dropout: float = 0.0
+    weight_decay: float = 0.0
+    max_time: float | None = None
+    missing: str = "error"
+    standardize: bool = False
+    backend: str = "cpu"
+    precision: str | None = None
+    jit: bool | str = "auto"
+    n_threads: int | None = None
+
+    _auto_batch_size: ClassVar = 200
+
+    def _hidden_sizes(self) -> list[int]:
+        sizes = self.hidden_layer_sizes
+        listed = list(sizes) if np.iterable(sizes) else [sizes]
+        if not all(isinstance(size, Integral) and int(size) > 0 for size in listed):
+            raise ValueError(f"hidden_layer_sizes must be > 0 and whole numbers, got {sizes!r}.")
+        return [int(size) for size in listed]
+
+    def _check_combination(self, partial: bool, validates: bool) -> None:
+        if partial and self.early_stopping:
+            raise ValueError("partial_fit does not support early_stopping=True")
+        batched = {"dropout": self.dropout, "weight_decay": self.weight_decay, "X_val": validates}
+        if self.solver == "lbfgs" and (names := [name for name, on in batched.items() if on]):
+            raise ValueError(f'{names[0]} needs solver="adam" or "sgd": L-BFGS takes no batches.')
+        if self.weight_decay * self.learning_rate_init >= 1:
+            raise ValueError(
+                "weight_decay * learning_rate_init must be below 1, or no weight lasts."
+            )
+
+    def _rule(self, n_rows: int) -> Rule:
+        method: Adam | Momentum = Momentum(float(self.momentum), self.nesterovs_momentum)
+        kind = self.learning_rate
+        if self.solver == "adam":
+            method = Adam(float(self.beta_1), float(self.beta_2), float(self.epsilon))
+            kind = kind if kind == "cosine" else "constant"
+        rate, power = float(self.learning_rate_init), float(self.power_t)
+        size = self._auto_batch_size if isinstance(self.batch_size, str) else self.batch_size
+        schedule = Schedule(rate, kind, power, int(self.max_iter))
+        return Rule(method, schedule, int(min(size, n_rows)), float(self.weight_decay))
+
+    def _settings(self, partial: bool) -> Settings:
+        epochs = 1 if partial else int(self.max_iter)
+        return Settings(epochs, self.shuffle, float(self.tol), float(self.n_iter_no_change))
 
 
 def documented(cls: Any) -> Any:
-    """Fill `{shared}` in a class's docstring with the common parameters and attributes."""
-    margin = "" if "\n{shared}" in (cls.__doc__ or "") else "    "  # Python 3.13 dedents.
-    cls.__doc__ = (cls.__doc__ or "").replace("{shared}", indent(_SHARED_DOC, margin).lstrip())
+    """Add the parameters and attributes that a class's bases list to its own docstring."""
+    docs = [cleandoc(vars(base).get("__doc__") or "") for base in cls.__mro__]
+    sections = [doc.partition(_PARAMETERS)[2].partition(_ATTRIBUTES) for doc in docs]
+    parameters, attributes = ("\n".join(s[i] for s in sections if s[i]) for i in (0, 2))
+    cls.__doc__ = (
+        docs[0].partition(_PARAMETERS)[0] + _PARAMETERS + parameters + _ATTRIBUTES + attributes
+    )
     return cls
-
-
-def hidden_sizes(sizes: Any) -> list[int]:
-    listed = list(sizes) if np.iterable(sizes) else [sizes]
-    if not all(isinstance(size, Integral) and int(size) > 0 for size in listed):
-        raise ValueError(f"hidden_layer_sizes must be > 0 and whole numbers, got {sizes!r}.")
-    return [int(size) for size in listed]
-
-
-def epoch_settings(mlp: Any, n_rows: int, max_epochs: int) -> Settings:
-    rule: Rule
-    rate = float(mlp.learning_rate_init)
-    if mlp.solver == "adam":
-        rule = Adam(rate, float(mlp.beta_1), float(mlp.beta_2), float(mlp.epsilon))
-    else:
-        momentum, power = float(mlp.momentum), float(mlp.power_t)
-        rule = Descent(rate, momentum, mlp.nesterovs_momentum, mlp.learning_rate, power)
-    if mlp.batch_size != "auto" and mlp.batch_size > n_rows:
-        message = f"`batch_size` is larger than the {n_rows} rows. It is going to be clipped."
-        warnings.warn(message, stacklevel=5)
-    size = int(min(AUTO_BATCH_SIZE if mlp.batch_size == "auto" else mlp.batch_size, n_rows))
-    tol, patience = float(mlp.tol), float(mlp.n_iter_no_change)
-    return Settings(rule, size, int(max_epochs), mlp.shuffle, tol, patience, mlp.verbose)

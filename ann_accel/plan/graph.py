@@ -1,9 +1,10 @@
 """The record of a function: a graph of operations on matrices."""
 
 from dataclasses import dataclass
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 ROWS: Final = -1  # the height of a value with one row for each row of the batch, known at run time
+STEPS: Final = -2  # likewise, with a row for each time step of a batch of sequences
 
 Shape = tuple[int, int]  # A vector is one row, and a number is 1 x 1.
 
@@ -12,8 +13,14 @@ ELEMENTWISE = COMPARISONS | {
     *("add", "subtract", "multiply", "divide", "negative", "maximum", "minimum", "abs"),
     *("sqrt", "exp", "expm1", "log", "log1p", "tanh", "where"),
 }
+# Arithmetic on uint32. It starts from counters and scalars alone, so it never needs memory.
+BITS = frozenset({"bits_add", "bits_multiply", "bits_xor", "bits_shift", "to_bits"})
+COUNTERS = frozenset({"bits_constant", "column_number", "row_number"})
+MASKS = COMPARISONS | {"bits_at_least"}
+OPERATIONS = ELEMENTWISE | BITS | MASKS
 ROW_REDUCTIONS = frozenset({"row_sum", "row_max"})
 STORES = frozenset({"store_state", "store_output"})
+COPIES = STORES | {"start", "carry", "store_carry", "final"}
 PRODUCTS = frozenset({"product", "shard_products"})
 TOTALS = frozenset({"total", "shard_total"})
 _REDUCTIONS = ROW_REDUCTIONS | {"tile_sums", "shard_products"}
@@ -26,16 +33,22 @@ class UnsupportedError(NotImplementedError):
         super().__init__(f"{what} cannot be compiled. Use jit=False, or add it to ann_accel.plan.")
 
 
+class Scan(NamedTuple):
+    number: int  # in the order of recording
+    reverse: bool
+
+
 @dataclass(frozen=True, eq=False)
 class Node:
-    """One value. Comparisons give masks; all other values have the job's floating dtype.
+    """One value. Apart from MASKS, BITS and COUNTERS, values have the job's floating dtype.
 
     op                   detail    value
     -------------------  --------  --------------------------------------------------------
     state, data, scalar  index     an input
-    constant             number
-    iota                           each column's number
-    ELEMENTWISE                    as in the array API, with broadcasting
+    constant             number    or `bits_constant`, in uint32
+    iota                           each column's number; `column_number` in uint32
+    row_number                     each row's number within the batch
+    OPERATIONS                     as in the array API, with broadcasting
     ROW_REDUCTIONS                 one number for each row of the argument
     product              form      "ab": a @ b, "abT": a @ b.T, "aTb": a.T @ b, "1b": ones @ b
     shard_products       form      a product over the batch's rows, for each shard of them
@@ -44,6 +57,10 @@ class Node:
     total                          the sum of those pieces
     store_state          index     overwrites a state array with the argument
     store_output                   hands the argument back to the caller
+    start                scan, i   what a scan carries, with a row a sequence; first its argument
+    carry                scan, i   that value, as each time step finds it
+    store_carry                    overwrites it with the first argument; the second is the `carry`
+    final                          what its `store_carry` has left after all time steps
     """
 
     op: str
@@ -55,7 +72,17 @@ class Node:
     @property
     def by_row(self) -> bool:
         """Whether the value is computed a tile of the batch's rows at a time."""
-        return self.extent[0] == ROWS
+        return self.extent[0] in (ROWS, STEPS)
+
+    @property
+    def timed(self) -> bool:
+        """Whether the value is computed a time step at a time."""
+        return self.extent[0] == STEPS
+
+    @property
+    def start(self) -> "Node":
+        """The value that a `store_carry` overwrites."""
+        return self.args[1].args[0]
 
     @property
     def extent(self) -> Shape:

@@ -2,37 +2,51 @@
 
 Work is cut into tiles. A value with a row axis tiles by row, and any other value by its own
 rows and columns. Within a stage a worker reads only what it wrote itself, for the same tile.
+
+A tile of sequences goes through sweeps. Odd sweeps repeat their kernels for each time step, and
+hold one scan each. Even sweeps run once, on values with a row for each sequence.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import NamedTuple
 
 from ann_accel.plan.graph import (
+    COPIES,
     ELEMENTWISE,
     ROW_REDUCTIONS,
-    ROWS,
-    STORES,
     TOTALS,
     Node,
     Shape,
     UnsupportedError,
 )
 
-_IN_REGISTERS = ELEMENTWISE | TOTALS
+_IN_REGISTERS = ELEMENTWISE | TOTALS | {"carry", "final"}
 _MOVABLE = _IN_REGISTERS | {"tile_sums"}
-_IN_LOOPS = _MOVABLE | ROW_REDUCTIONS | STORES
+_IN_LOOPS = _MOVABLE | ROW_REDUCTIONS | COPIES
 
 
 class Kernel(NamedTuple):
     """One gather, one product, or one loop that computes several values of the same extent."""
 
     nodes: tuple[Node, ...]
+    sweep: int
 
     @property
     def is_loop(self) -> bool:
         return self.nodes[0].op in _IN_LOOPS
+
+
+def sweeps(kernels: Sequence[Kernel]) -> list[tuple[int, list[Kernel]]]:
+    """Cut kernels into sweeps, each with its direction in time: 1, -1, or 0 if it runs once."""
+    result = []
+    for number, run in groupby(kernels, lambda kernel: kernel.sweep):
+        members = list(run)
+        reverse = any(n.op == "carry" and n.detail[0].reverse for k in members for n in k.nodes)
+        result.append((-1 if reverse else number % 2, members))
+    return result
 
 
 class Group(NamedTuple):
@@ -48,7 +62,7 @@ class Plan:
     output: Node
     stages: Sequence[Sequence[Group]]
     stored: frozenset[Node]  # values that another kernel reads, and so must be in memory
-    shared: frozenset[Node]  # those among them that a later stage reads
+    shared: frozenset[Node]  # those that a later stage reads, or a later walk through time
     steps_overlap: bool  # whether a step may start before the last stage of the previous one ends
 
     @property
@@ -59,14 +73,20 @@ class Plan:
     def nodes(self) -> list[Node]:
         return [node for kernel in self.kernels for node in kernel.nodes]
 
+    @property
+    def timed(self) -> bool:
+        """Whether the rows are sequences."""
+        return any(kernel.sweep for kernel in self.kernels)
+
 
 class _Place(NamedTuple):
     stage: int
-    turn: int  # among the kernels of a group
+    sweep: int
+    turn: int  # among the kernels of a sweep
 
 
 def schedule(state: Sequence[Node], stores: Sequence[Node]) -> Plan:
-    nodes = _in_order(stores)
+    nodes = in_order(stores)
     readers: dict[Node, list[Node]] = defaultdict(list)
     for node in nodes:
         for arg in node.args:
@@ -90,20 +110,26 @@ def schedule(state: Sequence[Node], stores: Sequence[Node]) -> Plan:
                 raise UnsupportedError("Overwriting state that another kernel still reads")
     stored = [n for n in nodes if any(kernel_of[r] is not kernel_of[n] for r in readers[n])]
     shared = [n for n in stored if any(places[r].stage > places[n].stage for r in readers[n])]
+    lasting = [
+        node
+        for node in stored
+        if node.timed
+        and any(r.timed and places[r].sweep > places[node].sweep for r in readers[node])
+    ]
     last_stage = [node for node in nodes if places[node].stage == len(stages) - 1]
-    overlap = not any(
+    overlap = not lasting and not any(
         node.op == "store_state"
         or any(arg in shared and not places[arg].stage for arg in node.args)
         for node in last_stage
     )
-    return Plan(state, stores[0], stages, frozenset(stored), frozenset(shared), overlap)
+    return Plan(state, stores[0], stages, frozenset(stored), frozenset(shared + lasting), overlap)
 
 
 def _computed(nodes: Iterable[Node]) -> list[Node]:
     return [node for node in nodes if not node.free and node.op != "state"]
 
 
-def _in_order(roots: Sequence[Node]) -> list[Node]:
+def in_order(roots: Sequence[Node]) -> list[Node]:
     """List what the roots need, each value after its arguments."""
     done: dict[Node, None] = {}
     pending = list(reversed(roots))
@@ -129,14 +155,19 @@ def _fuses(arg: Node, node: Node) -> bool:
 def _earliest(nodes: Sequence[Node]) -> dict[Node, _Place]:
     places: dict[Node, _Place] = {}
     for node in nodes:
-        bounds = [_Place(0, 0)]
+        scan = node.detail[0].number if node.op == "carry" else 0
+        bounds = [_Place(0, 2 * scan + node.timed, 0)]
         for arg in _computed(node.args):
-            stage, turn = places[arg]
+            stage, sweep, turn = places[arg]
             if _crosses_tiles(arg, node):
-                bounds.append(_Place(stage + 1, 0))
+                bounds.append(_Place(stage + 1, 0, 0))
+            elif arg.timed != node.timed:
+                bounds.append(_Place(stage, sweep + 1, 0))
             else:
-                bounds.append(_Place(stage, turn + (not _fuses(arg, node))))
+                bounds.append(_Place(stage, sweep, turn + (not _fuses(arg, node))))
         places[node] = max(bounds)
+        if node.timed and places[node].stage:
+            raise UnsupportedError("A time step that reads a sum over the batch")
     return places
 
 
@@ -144,18 +175,19 @@ def _postponed(
     nodes: Sequence[Node], readers: dict[Node, list[Node]], earliest: dict[Node, _Place]
 ) -> dict[Node, _Place]:
     """Move cheap values up to their first reader, so that they need not pass through memory."""
-    last_turn: dict[tuple[int, bool], int] = defaultdict(int)
-    for node, (stage, turn) in earliest.items():
-        last_turn[stage, node.by_row] = max(last_turn[stage, node.by_row], turn)
+    last: dict[tuple[int, bool, bool], _Place] = {}
+    for node, place in earliest.items():
+        key = place.stage, node.by_row, node.timed
+        last[key] = max(last.get(key, place), place)
     places = dict(earliest)
     for node in (node for node in reversed(nodes) if node.op in _MOVABLE):
         bounds = []
         for reader in readers[node]:
-            stage, turn = places[reader]
+            stage, sweep, turn = places[reader]
             if _crosses_tiles(node, reader):
-                bounds.append(_Place(stage - 1, last_turn[stage - 1, node.by_row]))
+                bounds.append(last.get((stage - 1, node.by_row, node.timed), earliest[node]))
             else:
-                bounds.append(_Place(stage, turn - (not _fuses(node, reader))))
+                bounds.append(_Place(stage, sweep, turn - (not _fuses(node, reader))))
         places[node] = min(bounds)
     return places
 
@@ -175,12 +207,12 @@ def _groups(nodes: Sequence[Node], places: dict[Node, _Place]) -> list[Group]:
                 parent[root(node)] = root(arg)
 
     parts: dict[Node | None, dict[object, list[Node]]] = defaultdict(lambda: defaultdict(list))
-    for node in sorted(nodes, key=lambda node: places[node].turn):
-        kernel = (places[node].turn, node.extent) if node.op in _IN_LOOPS else node
+    for node in sorted(nodes, key=places.__getitem__):
+        kernel = (places[node], node.extent) if node.op in _IN_LOOPS else node
         parts[None if node.by_row else root(node)][kernel].append(node)
     groups = []
     for part in parts.values():
-        kernels = tuple(Kernel(tuple(members)) for members in part.values())
-        shape = kernels[0].nodes[0].extent
-        groups.append(Group(None if shape[0] == ROWS else shape, kernels))
+        kernels = tuple(Kernel(tuple(each), places[each[0]].sweep) for each in part.values())
+        first = kernels[0].nodes[0]
+        groups.append(Group(None if first.by_row else first.extent, kernels))
     return groups

@@ -1,13 +1,15 @@
 """Cuts an epoch into batches, and tabulates what each step needs."""
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ann_accel.backends.interface import Steps
-from ann_accel.training.passes import consecutive
+from ann_accel.core.cost import Terms
+from ann_accel.core.steps import Controls
 
 # An epoch is tabulated a block at a time, so that the tables stay small.
 BLOCK_BATCHES, BLOCK_ROWS = 4096, 1 << 18
@@ -16,44 +18,65 @@ BLOCK_BATCHES, BLOCK_ROWS = 4096, 1 << 18
 class Block(NamedTuple):
     """Consecutive batches, less those whose weight is zero in the precision of training."""
 
+    first: int  # the epoch's rows before this block
     rows: NDArray[np.int64]
     starts: NDArray[np.int64]
     counts: NDArray[np.int64]
     weights: NDArray[Any]
 
 
+def consecutive(n_rows: int, size: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Return the starts and the counts that cut so many rows into runs of one size."""
+    starts = np.arange(0, n_rows, size)
+    return starts, np.minimum(size, n_rows - starts)
+
+
+def table(n_steps: int, columns: Sequence[Any]) -> NDArray[np.float64]:
+    """Make each step's scalars from numbers, and from vectors with an entry for each step."""
+    varying = [i for i, column in enumerate(columns) if isinstance(column, np.ndarray)]
+    scalars = np.empty((n_steps, len(columns)))
+    scalars[:] = [0.0 if i in varying else column for i, column in enumerate(columns)]
+    for i in varying:
+        scalars[:, i] = columns[i]
+    return scalars
+
+
 def blocks(
-    order: NDArray[np.int64], size: int, weight: NDArray[Any] | None, dtype: np.dtype[Any]
+    order: NDArray[np.int64],
+    size: int,
+    masses: NDArray[Any] | None,
+    dtype: np.dtype[Any],
+    most_rows: int,
 ) -> Iterator[Block]:
-    block_rows = size * min(BLOCK_BATCHES, max(1, BLOCK_ROWS // size))
+    block_rows = size * min(BLOCK_BATCHES, max(1, min(BLOCK_ROWS, most_rows) // size))
     for first in range(0, len(order), block_rows):
         rows = order[first : first + block_rows]
         starts, counts = consecutive(len(rows), size)
-        if weight is None:
-            yield Block(rows, starts, counts, counts)
+        if masses is None:
+            yield Block(first, rows, starts, counts, counts)
         else:
-            sums = np.add.reduceat(weight[rows, 0], starts, dtype=np.float64)
+            sums = np.add.reduceat(masses.take(rows), starts, dtype=np.float64)
             if (kept := sums > np.finfo(dtype).smallest_normal).any():
-                yield Block(rows, starts[kept], counts[kept], sums[kept])
+                yield Block(first, rows, starts[kept], counts[kept], sums[kept])
 
 
 def tabulate(
-    block: Block, alpha: float, settings: Sequence[Any], part_rows: int | None
+    block: Block, terms: Terms, controls: Controls, settings: Sequence[Any], part_rows: int | None
 ) -> tuple[Steps, NDArray[np.int64]]:
     """Return the steps for `Train`, or for `TrainInParts` if given a part's size.
 
     With them comes the number of the batch that each step belongs to.
     """
-    scalars = np.empty((len(block.starts), 2 + len(settings)))
-    for i, column in enumerate((1 / block.weights, alpha / block.weights, *settings)):
-        scalars[:, i] = column
-    batch = np.arange(len(scalars))
+    scalars = table(len(block.starts), (*terms, *controls, *settings))
     if part_rows is None:
-        return Steps(block.rows, block.starts, block.counts, scalars), batch
+        return Steps(block.rows, block.starts, block.counts, scalars), np.arange(len(scalars))
     offsets = np.arange(0, block.counts.max(), part_rows)
     batch, part = np.nonzero(offsets < block.counts[:, None])
-    remaining = block.counts[batch] - offsets[part]
-    scalars = np.column_stack([scalars[batch], remaining <= part_rows])
-    scalars[:, 1] *= scalars[:, -1]  # The L2 term counts once, in the last part.
+    remaining, scalars = block.counts[batch] - offsets[part], scalars[batch]
+    columns = iter(scalars.T)
+    terms, controls = Terms(*islice(columns, len(terms))), Controls(*islice(columns, len(controls)))
+    controls.last[:] = remaining <= part_rows
+    terms.decay[:] *= controls.last  # The L2 term counts once.
+    terms.first_row[:] = (terms.first_row + offsets[part]) % 2**32
     starts = block.starts[batch] + offsets[part]
     return Steps(block.rows, starts, np.minimum(remaining, part_rows), scalars), batch

@@ -10,6 +10,7 @@ import scipy.optimize
 from numpy.typing import NDArray
 
 from ann_accel.backends import blas
+from ann_accel.training.epochs import Watcher
 from ann_accel.training.passes import Objective
 from ann_accel.training.problem import Parameters, Problem, all_finite
 from ann_accel.training.record import Record, divergence
@@ -19,10 +20,10 @@ THREADED_MULTIPLY_ADDS = 250_000  # A smaller forward pass runs on one thread an
 
 
 def minimize(
-    problem: Problem, record: Record, max_iter: int, max_fun: int, tol: float, verbose: bool = False
+    problem: Problem, record: Record, max_iter: int, max_fun: int, tol: float, watcher: Watcher
 ) -> float:
     """Train `record.parameters`, and return their cost."""
-    start = record.parameters
+    start, asked_to_stop = record.parameters, False
     pieces = list(pairwise(accumulate((array.size for array in start), initial=0)))
 
     def packed(arrays: Parameters) -> NDArray[np.float64]:
@@ -33,13 +34,16 @@ def minimize(
         return [own[i:j].reshape(like.shape) for (i, j), like in zip(pieces, start, strict=True)]
 
     def accept(intermediate_result: Any) -> None:
+        nonlocal asked_to_stop
+        watcher.begin()
         record.parameters = unpacked(intermediate_result.x)
         record.losses.append(float(intermediate_result.fun))
-        if verbose:
-            print(f"Iteration {len(record.losses)}, loss = {record.losses[-1]:.8f}")
+        watcher.report(f"Iteration {len(record.losses)}, loss = {record.losses[-1]:.8f}")
+        if (asked_to_stop := watcher.end(lambda: record.parameters)) or not watcher.has_time():
+            raise StopIteration
 
     # SciPy ships a BLAS of its own, whose idle threads would spin on the gradient's cores.
-    threaded = pieces[-1][1] * len(problem.y) > THREADED_MULTIPLY_ADDS
+    threaded = pieces[-1][1] * problem.examples.X.shape[0] > THREADED_MULTIPLY_ADDS
     with (
         blas.limited(1, "scipy") if threaded else nullcontext(),
         Objective(problem, start, min(max_iter, max_fun, LIKELY_ITERATIONS)) as cost_and_gradient,
@@ -58,9 +62,10 @@ def minimize(
             cost = evaluate(result.x)[0]
     if not (math.isfinite(cost) and all_finite(record.parameters)):
         raise ValueError(divergence("under L-BFGS", cost, record.parameters, "").rstrip())
-    if result.status:
+    if result.status and not asked_to_stop:
+        cause = result.message if watcher.has_time() else "max_time was reached"
         record.warning = (
-            f"lbfgs failed to converge after {len(record.losses)} iteration(s): {result.message}. "
+            f"lbfgs failed to converge after {len(record.losses)} iteration(s): {cause}. "
             "Allow more iterations, or scale the data."
         )
     return cost

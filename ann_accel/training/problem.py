@@ -1,16 +1,15 @@
 """What is to be minimised, and the weights to start from."""
 
+import math
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ann_accel.backends import Backend
-from ann_accel.core.activations import Activation
-from ann_accel.core.layers import dense_initial
-from ann_accel.core.multilayer import Model
+from ann_accel.core.cost import Model, Terms, Wiring
+from ann_accel.training.examples import Examples
 
 Parameters: TypeAlias = list[NDArray[Any]]
 
@@ -21,15 +20,15 @@ SURELY_FITS_BYTES = 256 << 20
 
 class Problem(NamedTuple):
     model: Model
-    X: Any
-    y: NDArray[Any]
-    weight: NDArray[Any] | None
-    alpha: float
+    examples: Examples
     backend: Backend
+    alpha: float
+    setting: float = 0.0  # the loss's
+    dropout: float = 0.0
 
-    @property
-    def data(self) -> list[Any]:
-        return [self.X, self.y] if self.weight is None else [self.X, self.y, self.weight]
+    def terms(self, mass: Any) -> Terms:
+        """Return the terms of a mean over rows that weigh so much in all."""
+        return Terms(1 / mass, self.alpha / mass, self.setting, self.dropout)
 
     def compiled(self) -> "Problem":
         return self._replace(backend=self.backend._replace(jit=True))
@@ -37,13 +36,13 @@ class Problem(NamedTuple):
 
 def initial_parameters(
     sizes: Sequence[int],
-    activation: Activation,
+    wiring: Wiring,
     random: np.random.RandomState,
     dtype: np.dtype[Any],
     argument: str,
 ) -> Parameters:
     """Draw a network's weights. `argument` is what the user called the sizes."""
-    count = sum((fan_in + 1) * fan_out for fan_in, fan_out in pairwise(sizes))
+    count = sum(map(math.prod, wiring.shapes(sizes)))
     needed = count * dtype.itemsize * COPIES_IN_TRAINING
     if needed > SURELY_FITS_BYTES:
         import psutil  # Small networks never pay for this import.
@@ -53,11 +52,7 @@ def initial_parameters(
                 f"{argument} gives layers of {list(sizes)} units. Training their {count:,} weights "
                 f"needs {needed >> 30:,} GiB, and this machine has {memory >> 30:,} GiB of memory."
             )
-    return [
-        array.astype(dtype, copy=False)
-        for fan_in, fan_out in pairwise(sizes)
-        for array in dense_initial(random.uniform, fan_in, fan_out, activation.gain)
-    ]
+    return [array.astype(dtype, copy=False) for array in wiring.initial(random.uniform, sizes)]
 
 
 def zeros_like(parameters: Parameters) -> Parameters:

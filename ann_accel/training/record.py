@@ -13,6 +13,8 @@ class Memory:
     moments: Parameters = field(default_factory=list)
     updates: int = 0
     samples: int = 0
+    epochs: int = 0  # since the schedule began
+    seed: int = 0  # of dropout; 0 before its first use
     opening_loss: float = 0.0  # of the very first batch, but at least one; 0 before that
     cuts: int = 0  # of the adaptive learning rate
     reference: float = -math.inf  # the score, or negated loss, that an epoch has to beat
@@ -25,6 +27,9 @@ class Record:
     memory: Memory = field(default_factory=Memory)
     losses: list[float] = field(default_factory=list)
     scores: list[float] = field(default_factory=list)
+    validation_losses: list[float] = field(default_factory=list)
+    best: Parameters | None = None  # under early stopping
+    best_score: float = -math.inf
     has_moved: bool = False  # whether the epoch loop has made an update
     warning: str | None = None  # why the solver stopped, unless it converged
 
@@ -33,5 +38,5 @@ def divergence(when: str, loss: float, parameters: Parameters, remedy: str) -> s
     weights = "" if all_finite(parameters) else "Solver produced non-finite parameter weights. "
     return (
         f"Training diverged {when}, with a loss of {loss:.3g}. {weights}The input data may "
-        f"contain large values and need to be preprocessed. {remedy}"
+        f"contain large values and need to be preprocessed, as by standardize=True. {remedy}"
     )

@@ -5,12 +5,14 @@ Both follow from shapes, settings and losses, never from a timing, so that a see
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 import scipy.sparse
 
 from ann_accel.backends import Backend
 from ann_accel.backends.interface import Loader
+from ann_accel.training.examples import Examples
 from ann_accel.training.problem import Parameters
 
 
@@ -24,6 +26,7 @@ class Limits(NamedTuple):
 
 LIMITS = {"cpu": Limits(2 << 30, 8 << 20, 2048), "cuda": Limits(512 << 30, 128 << 20, 65_536)}
 FEWEST_STEP_ROWS = 256
+STEPS_IN_A_BLOCK = 2  # of the largest size: the work between two looks at the clock
 EAGER_CHUNK_BYTES = 192 << 10  # in one temporary array; larger ones miss the cache
 
 # Rough costs in seconds, for four-byte numbers on a current processor. Only their ratios matter.
@@ -52,13 +55,14 @@ class Sizing(NamedTuple):
     step_rows: int
     compiled: bool
     break_even: float  # the rows for which an eager job would be compiled instead
+    block_rows: int
 
 
 def size_job(
     backend: Backend,
     costs: Costs,
     parameters: Parameters,
-    X: Any,
+    examples: Examples,
     total_rows: int,
     earlier_rows: int = 0,
     batch_size: int | None = None,
@@ -68,19 +72,20 @@ def size_job(
     The rows that a model has already been trained on count towards the cost of compiling, so a
     long series of short calls is fast too. Without a `batch_size`, any cut of the rows will do.
     """
-    itemsize, sparse = parameters[0].itemsize, scipy.sparse.issparse(X)
-    limits = LIMITS[backend.name]
-    widths = [bias.size for bias in parameters[1::2]]
-    weights = sum(array.size for array in parameters[::2])
+    X, n_rows, limits = examples.X, examples.n_rows, LIMITS[backend.name]
+    itemsize, sparse, length = parameters[0].itemsize, scipy.sparse.issparse(X), X.shape[0] / n_rows
+    widths = [array.size for array in parameters if array.ndim == 1]
+    weights = sum(array.size for array in parameters) - sum(widths)
+    matrices = len(parameters) - len(widths)
     dense = weights - sparse * parameters[0].size
     scattered = X.nnz * widths[0] // X.shape[0] + 1 if sparse else 0
 
     products = dense * EAGER_MULTIPLY_ADD + scattered * SPARSE_MULTIPLY_ADD
     per_row = costs.products * (products - weights * COMPILED_MULTIPLY_ADD)
     per_row += sum(widths) * costs.per_unit
-    per_step = len(widths) * costs.per_layer + weights * costs.per_weight * itemsize / 4
-    saved = per_row * itemsize / 4 + per_step / min(batch_size or X.shape[0], limits.rows)
-    compiling = costs.compiling * (4 + len(widths)) / 6  # The figures are for two layers.
+    per_step = len(widths) * costs.per_layer * length + weights * costs.per_weight * itemsize / 4
+    saved = per_row * length * itemsize / 4 + per_step / min(batch_size or n_rows, limits.rows)
+    compiling = costs.compiling * (4 + matrices) / 6  # The figures are for two layers.
     loading = costs.least_saving + weights * LOADING_WEIGHT
     break_even = max(loading / saved, compiling / saved - earlier_rows) if saved > 0 else math.inf
     compiles = backend.compiles(total_rows > break_even)
@@ -88,15 +93,21 @@ def size_job(
         break_even = math.inf
 
     stays_sparse = sparse and not compiles  # Compiled code spreads each batch out.
-    rows = min(
-        limits.multiply_adds * 4 // itemsize // (dense + scattered if stays_sparse else weights),
-        limits.activations // (sum(widths) + (0 if stays_sparse else X.shape[1])),
-        limits.rows,
+    timely = (
+        limits.multiply_adds * 4 // itemsize // (dense + scattered if stays_sparse else weights)
     )
-    if backend.name == "cpu" and not (compiles or sparse or batch_size):
-        rows = min(rows, EAGER_CHUNK_BYTES // (max(widths) * itemsize))
-    rows = min(max(rows, FEWEST_STEP_ROWS), batch_size or X.shape[0])
-    return Sizing(backend.loader(compiles), rows, compiles, break_even)
+    rows = min(timely, limits.activations // (sum(widths) + (0 if stays_sparse else X.shape[1])))
+    if examples.bounds is not None:  # So far these are time steps.
+        longest_first = -np.sort(examples.bounds[:-1] - examples.bounds[1:])[: limits.rows]
+        rows = max(
+            int(longest_first.cumsum().searchsorted(max(rows, FEWEST_STEP_ROWS), "right")), 1
+        )
+    else:
+        if backend.name == "cpu" and not (compiles or sparse or batch_size):
+            rows = min(rows, EAGER_CHUNK_BYTES // (max(widths) * itemsize))
+        rows = max(min(rows, limits.rows), FEWEST_STEP_ROWS)
+    rows, block_rows = min(rows, batch_size or n_rows), int(STEPS_IN_A_BLOCK * timely / length)
+    return Sizing(backend.loader(compiles), rows, compiles, break_even, block_rows)
 
 
 def epochs_to_come(

@@ -1,5 +1,7 @@
 """Each formula against a worked example or another implementation, on every array library."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import scipy.special
@@ -9,17 +11,21 @@ from ann_accel.core import optimizers, readouts
 from ann_accel.core.activations import ACTIVATIONS, OUTPUTS
 from ann_accel.core.losses import LOSSES
 
-Z = np.array([[-2.0, 0.5, 1.0], [3.0, -0.25, -1.0]])
+Z = np.array([[-2.0, 0.5, 1.5], [3.0, -0.25, -1.0]])
 Y = np.array([[0.0, 0.0, 1.0], [0.0, 1.0, 0.0]])
 EXTREME = np.array([[-1e4, 0.0, 1e4], [1e4, -1e4, -1e4]])
 P, SOFTMAX = scipy.special.expit(Z), scipy.special.softmax(Z, axis=1)
-STEP = 1e-6
+STEP, SETTING = 1e-6, 0.8
 
 EXPECTED_ACTIVATIONS = {
     "identity": Z,
     "logistic": P,
     "tanh": np.tanh(Z),
-    "relu": [[0, 0.5, 1], [3, 0, 0]],
+    "relu": [[0, 0.5, 1.5], [3, 0, 0]],
+    "leaky_relu": [[-0.02, 0.5, 1.5], [3, -0.0025, -0.01]],
+    "elu": np.where(Z > 0, Z, np.exp(Z) - 1),
+    "silu": Z * P,
+    "gelu": Z / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (Z + 0.044715 * Z**3))),
     "sign": [[-1, 1, 1], [1, -1, -1]],
 }
 EXPECTED_COSTS = {
@@ -28,6 +34,9 @@ EXPECTED_COSTS = {
     "squared_error": (Z - Y) ** 2 / 2,
     "logistic_squared_error": (P - Y) ** 2 / 2,
     "poisson": scipy.special.kl_div(Y, np.exp(Z)),
+    "absolute_error": np.abs(Z - Y),
+    "quantile": np.maximum(SETTING * (Y - Z), (SETTING - 1) * (Y - Z)),
+    "huber": scipy.special.huber(SETTING, Z - Y),
 }
 
 
@@ -60,18 +69,24 @@ def test_slope_is_the_derivative(call, name):
 
 def test_outputs(call):
     expected = {"identity": Z, "logistic": P, "softmax": SOFTMAX, "exp": np.exp(Z)}
-    for name, function in OUTPUTS.items():
+    for name, (function, backward) in OUTPUTS.items():
         assert_allclose(call(function, Z), expected[name])
+        shifts = STEP * np.eye(3)
+        slopes = [(call(function, Z + s) - call(function, Z - s)) / (2 * STEP) for s in shifts]
+        numeric = (slopes * Y).sum(axis=2).T
+        assert_allclose(call(backward, expected[name], Y), numeric, atol=1e-7)
 
 
 @pytest.mark.parametrize("name", LOSSES)
 def test_cost_and_its_derivative(call, name):
+    function = partial(LOSSES[name].evaluate, setting=SETTING)
+
     def costs(z):
-        return call(LOSSES[name].function, z, Y)[0].sum(axis=1)
+        return call(function, z, Y)[0].sum(axis=1)
 
     assert_allclose(costs(Z), EXPECTED_COSTS[name].sum(axis=1))
     numeric = [(costs(Z + shift) - costs(Z - shift)) / (2 * STEP) for shift in STEP * np.eye(3)]
-    assert_allclose(call(LOSSES[name].function, Z, Y)[1], np.transpose(numeric), atol=1e-7)
+    assert_allclose(call(function, Z, Y)[1], np.transpose(numeric), atol=1e-7)
 
 
 @pytest.mark.parametrize(

@@ -7,16 +7,17 @@ from numpy.testing import assert_allclose
 from ann_accel.backends import eager
 from ann_accel.backends.interface import Job, Steps
 from ann_accel.core.activations import ACTIVATIONS, softmax
+from ann_accel.core.cost import Model, Terms
 from ann_accel.core.losses import LOSSES
-from ann_accel.core.multilayer import Model
+from ann_accel.core.multilayer import Multilayer
 from ann_accel.core.optimizers import ADAM, NESTEROV, SGD
-from ann_accel.core.steps import Accumulate, Predict, Train, TrainInParts
+from ann_accel.core.steps import Accumulate, Controls, Predict, Train, TrainInParts
 
 random = np.random.default_rng(0)
 PARAMETERS = [random.normal(size=shape) for shape in [(4, 5), (5,), (5, 3), (3,)]]
 ZEROS = [np.zeros_like(array) for array in PARAMETERS]
 X, LABELS = random.normal(size=(12, 4)), random.integers(3, size=(12, 1))
-MODEL = Model(ACTIVATIONS["tanh"], LOSSES["log_loss"])
+MODEL = Model(Multilayer(ACTIVATIONS["tanh"]), LOSSES["log_loss"])
 
 
 def run(library, function, state, data, *steps):
@@ -39,7 +40,7 @@ def assert_all_close(actual, expected):
 
 def test_prediction_joins_its_chunks(library):
     w1, b1, w2, b2 = PARAMETERS
-    function = Predict(MODEL.activation, softmax)
+    function = Predict(MODEL.wiring, softmax)
     outputs, _ = run(library, function, PARAMETERS, [X], (0, 5, []), (5, 7, []))
     powers = np.exp(np.tanh(X @ w1 + b1) @ w2 + b2)
     assert_allclose(outputs, powers / powers.sum(axis=1, keepdims=True))
@@ -93,8 +94,8 @@ def test_the_cap_limits_the_cost_but_not_the_gradient(library):
 )
 def test_a_batch_in_parts_equals_the_whole_batch(library, optimizer, settings):
     state, data = PARAMETERS + ZEROS * optimizer.n_moments, [X, LABELS]
-    whole = [(0, 12, [1 / 12, 0.01, *settings])] * 3
-    parts = [(0, 5, [1 / 12, 0, *settings, 0]), (5, 7, [1 / 12, 0.01, *settings, 1])] * 3
+    whole = [(0, 12, [*Terms(1 / 12, 0.01), *Controls(), *settings])] * 3
+    parts = [(0, 5, [*Terms(1 / 12), *Controls(last=0), *settings]), (5, 7, whole[0][2])] * 3
     costs, expected = run(library, Train(MODEL, optimizer), state, data, *whole)
     pieces, actual = run(library, TrainInParts(MODEL, optimizer), state + ZEROS, data, *parts)
     assert costs[-1] < costs[0]

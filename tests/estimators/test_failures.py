@@ -14,7 +14,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV
 
 from ann_accel import BackendUnavailableError, MLPClassifier, available_backends
-from ann_accel.training.epochs import EpochLoop
+from ann_accel.training.descent import Descent
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -84,13 +84,13 @@ def test_a_diverging_lbfgs_refit_changes_nothing(regressor, toy):
 
 @pytest.mark.parametrize("warm_start", [False, True])
 def test_running_out_of_memory_changes_nothing(classifier, toy, monkeypatch, warm_start):
-    model, real_epoch = classifier(warm_start=warm_start).fit(toy.X, toy.labels), EpochLoop._epoch
+    model, real_epoch = classifier(warm_start=warm_start).fit(toy.X, toy.labels), Descent._epoch
 
     def epoch_then_fail(*arguments):
         real_epoch(*arguments)
         raise MemoryError
 
-    monkeypatch.setattr(EpochLoop, "_epoch", epoch_then_fail)
+    monkeypatch.setattr(Descent, "_epoch", epoch_then_fail)
     with unchanged(model), pytest.raises(MemoryError):
         model.fit(toy.X, toy.labels if warm_start else toy.labels + 10)
 

@@ -12,7 +12,13 @@ from ann_accel import MLPClassifier, MLPRegressor
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
-EXTRAS = {"backend": "cpu", "precision": None, "jit": "auto", "n_threads": None}
+EXTRAS = {"scoring": None, "dropout": 0.0, "weight_decay": 0.0, "max_time": None}
+EXTRAS |= {"missing": "error", "standardize": False}
+EXTRAS |= {"backend": "cpu", "precision": None, "jit": "auto", "n_threads": None}
+OWN_EXTRAS = {
+    MLPClassifier: {"loss": "log_loss", "class_weight": None},
+    MLPRegressor: {"quantile": 0.5, "huber_delta": 1.0},
+}
 
 
 @pytest.fixture(params=[MLPClassifier, MLPRegressor])
@@ -35,7 +41,7 @@ def fitted_attributes(model):
 
 def test_constructor_is_scikit_learns_followed_by_keyword_only_extras(ours, theirs):
     shared = arguments(theirs)
-    extras = ({"loss": "log_loss"} if ours is MLPClassifier else {}) | EXTRAS
+    extras = EXTRAS | OWN_EXTRAS[ours]
     keyword = inspect.Parameter.KEYWORD_ONLY
     assert arguments(ours) == shared + [(name, keyword, value) for name, value in extras.items()]
 
@@ -43,7 +49,8 @@ def test_constructor_is_scikit_learns_followed_by_keyword_only_extras(ours, thei
 def test_every_public_method_takes_the_same_arguments(ours, theirs):
     for name, method in inspect.getmembers(theirs(), inspect.isroutine):
         if not name.startswith("_"):
-            assert arguments(getattr(ours(), name)) == arguments(method), name
+            own = [a for a in arguments(getattr(ours(), name)) if not a[0].endswith("_val")]
+            assert own == arguments(method), name
 
 
 def test_every_parameter_is_documented(ours):
@@ -58,7 +65,7 @@ def test_fitted_attributes_match(ours, theirs, toy, options):
     actual, expected = (
         fitted_attributes(cls(**options).fit(toy.X, toy.labels % 2)) for cls in (ours, theirs)
     )
-    assert actual.keys() == expected.keys()
+    assert actual.keys() - {"validation_loss_curve_"} == expected.keys()
     for name, value in expected.items():
         if value is None or isinstance(value, str | int):
             assert actual[name] == value, name

@@ -11,8 +11,9 @@ from sklearn.datasets import load_diabetes
 from sklearn.preprocessing import scale
 
 from ann_accel import MLPClassifier, MLPRegressor
-from ann_accel.data.matrices import as_target_array
-from ann_accel.training import epochs, lbfgs, order, passes
+from ann_accel.core.steps import Train
+from ann_accel.data.targets import as_target_array
+from ann_accel.training import descent, lbfgs, order, passes
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -73,7 +74,7 @@ def test_an_interrupt_before_the_first_step_changes_nothing(monkeypatch, regress
 
     model = regressor(solver=solver).fit(toy.X, toy.y)
     before = pickle.dumps(model)
-    for module in (epochs, passes):
+    for module in (descent, passes):
         monkeypatch.setattr(module, "size_job", interrupt)
     with pytest.raises(KeyboardInterrupt):
         model.fit(toy.X, -toy.y)
@@ -90,9 +91,9 @@ def test_sparse_label_marks_take_a_byte_each():
 def test_a_fit_that_goes_on_is_compiled_midway(
     monkeypatch, digits, distance, loads, early_stopping
 ):
-    monkeypatch.setattr(epochs, "TRAINING", epochs.TRAINING._replace(compiling=0.02))
+    monkeypatch.setattr(descent, "TRAINING", descent.TRAINING._replace(compiling=0.02))
     monkeypatch.setattr(
-        epochs, "epochs_to_come", lambda losses, *_: 10**6 if len(losses) == 3 else 1
+        descent, "epochs_to_come", lambda losses, *_: 10**6 if len(losses) == 3 else 1
     )
     auto, eager = (
         MLPClassifier(max_iter=30, random_state=0, jit=jit, early_stopping=early_stopping).fit(
@@ -100,7 +101,11 @@ def test_a_fit_that_goes_on_is_compiled_midway(
         )
         for jit in ("auto", False)
     )
-    assert [load.compiled for load in loads if load.job.n_scalars] == [False, True, False]
+    assert [load.compiled for load in loads if isinstance(load.job.function, Train)] == [
+        False,
+        True,
+        False,
+    ]
     assert_allclose(auto.loss_curve_, eager.loss_curve_, rtol=1e-10)
     assert distance(auto, eager) < 1e-10
 

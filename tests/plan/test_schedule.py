@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 from ann_accel.core.activations import ACTIVATIONS, softmax
+from ann_accel.core.cost import Model
 from ann_accel.core.losses import LOSSES
-from ann_accel.core.multilayer import Model
+from ann_accel.core.multilayer import Multilayer
 from ann_accel.core.optimizers import ADAM
 from ann_accel.core.steps import Predict, Train
 from ann_accel.plan.graph import ROWS, UnsupportedError
@@ -12,11 +13,11 @@ from ann_accel.plan.trace import trace
 
 FLOAT = np.dtype(np.float32)
 SHAPES = [(6, 9), (9,), (9, 4), (4,)]
-TRAIN = Train(Model(ACTIVATIONS["relu"], LOSSES["log_loss"]), ADAM)
+TRAIN = Train(Model(Multilayer(ACTIVATIONS["relu"]), LOSSES["log_loss"]), ADAM)
 
 
 def test_a_training_step_is_rows_then_weights_then_the_loss():
-    plan = schedule(*trace(TRAIN, FLOAT, SHAPES * 3, [6, 1], 6))
+    plan = schedule(*trace(TRAIN, FLOAT, SHAPES * 3, [(ROWS, 6), (ROWS, 1)], 12))
     rows, weights, loss = ([group.shape for group in stage] for stage in plan.stages)
     assert (rows, loss) == ([None], [(1, 1)])
     assert set(weights) == {(6, 9), (1, 9), (9, 4), (1, 4), (1, 1)}
@@ -24,7 +25,7 @@ def test_a_training_step_is_rows_then_weights_then_the_loss():
 
 
 def test_the_update_is_one_loop_after_its_gradient():
-    plan = schedule(*trace(TRAIN, FLOAT, SHAPES * 3, [6, 1], 6))
+    plan = schedule(*trace(TRAIN, FLOAT, SHAPES * 3, [(ROWS, 6), (ROWS, 1)], 12))
     gradient, update = next(group for group in plan.stages[1] if group.shape == (6, 9)).kernels
     assert [node.detail for node in gradient.nodes] == ["aTb"]
     ops = [node.op for node in update.nodes]
@@ -33,12 +34,14 @@ def test_the_update_is_one_loop_after_its_gradient():
 
 @pytest.mark.parametrize("sharded", [False, True])
 def test_workers_exchange_rows_or_partial_sums(sharded):
-    plan = schedule(*trace(TRAIN, FLOAT, SHAPES * 3, [6, 1], 6, sharded))
+    plan = schedule(*trace(TRAIN, FLOAT, SHAPES * 3, [(ROWS, 6), (ROWS, 1)], 12, sharded))
     assert any(node.shape[0] == ROWS for node in plan.shared) != sharded
 
 
 def test_prediction_is_one_stage_that_shares_nothing():
-    plan = schedule(*trace(Predict(ACTIVATIONS["tanh"], softmax), FLOAT, SHAPES, [6], 0))
+    plan = schedule(
+        *trace(Predict(Multilayer(ACTIVATIONS["tanh"]), softmax), FLOAT, SHAPES, [(ROWS, 6)], 0)
+    )
     assert (len(plan.stages), plan.shared) == (1, set())
 
 
@@ -47,12 +50,12 @@ def test_repeats_are_merged_and_unused_values_dropped():
         xp.log(data[0])
         return state, xp.exp(data[0]) + xp.exp(data[0])
 
-    plan = schedule(*trace(function, FLOAT, [], [3], 0))
+    plan = schedule(*trace(function, FLOAT, [], [(ROWS, 3)], 0))
     assert [node.op for node in plan.nodes] == ["data", "exp", "add", "store_output"]
 
 
 def test_a_very_deep_network_is_scheduled():
-    plan = schedule(*trace(TRAIN, FLOAT, [(3, 3), (3,)] * 200 * 3, [3, 1], 6))
+    plan = schedule(*trace(TRAIN, FLOAT, [(3, 3), (3,)] * 200 * 3, [(ROWS, 3), (ROWS, 1)], 12))
     assert sum(node.op == "store_state" for node in plan.nodes) == 1200
 
 
@@ -69,10 +72,10 @@ def test_a_very_deep_network_is_scheduled():
 )
 def test_what_is_not_covered_is_refused_by_name(formula, named):
     with pytest.raises(UnsupportedError, match=named):
-        trace(lambda xp, s, d, _: (s, formula(xp, d[0], s[0])), FLOAT, [(3, 3)], [3], 0)
+        trace(lambda xp, s, d, _: (s, formula(xp, d[0], s[0])), FLOAT, [(3, 3)], [(ROWS, 3)], 0)
 
 
 def test_state_is_not_overwritten_under_a_reader():
-    recorded = trace(lambda xp, s, d, _: ([2 * s[0]], d[0] @ s[0]), FLOAT, [(3, 3)], [3], 0)
+    recorded = trace(lambda xp, s, d, _: ([2 * s[0]], d[0] @ s[0]), FLOAT, [(3, 3)], [(ROWS, 3)], 0)
     with pytest.raises(UnsupportedError, match="still reads"):
         schedule(*recorded)

@@ -4,12 +4,23 @@ import numpy as np
 import scipy.sparse
 
 from ann_accel.backends import eager
-from ann_accel.backends.interface import Job, Steps
+from ann_accel.backends.interface import Steps
 from ann_accel.core import optimizers, readouts
 from ann_accel.core.activations import ACTIVATIONS, OUTPUTS
+from ann_accel.core.cost import Model, Terms
 from ann_accel.core.losses import LOSSES
-from ann_accel.core.multilayer import Model
-from ann_accel.core.steps import Accumulate, Predict, Train, TrainInParts
+from ann_accel.core.multilayer import Multilayer
+from ann_accel.core.recurrent import Recurrent
+from ann_accel.core.steps import (
+    Accumulate,
+    Controls,
+    Evaluate,
+    Predict,
+    Reveal,
+    Train,
+    TrainInParts,
+)
+from ann_accel.training.examples import Examples
 
 WIDTHS = [1, 2, 3, 7, 8, 15, 16, 17, 31, 33, 48, 64, 65, 80, 100, 129, 200, 257, 300]
 # Adam's epsilon is large so that the rounding of a near-zero gradient cannot decide a step.
@@ -18,7 +29,7 @@ SETTINGS = {
     optimizers.NESTEROV: [0.01, 0.9],
     optimizers.ADAM: [0.01, 0.9, 0.99, 1e-2],
 }
-READOUTS = [*OUTPUTS.values(), readouts.largest]
+READOUTS = [*(output.function for output in OUTPUTS.values()), readouts.largest]
 READOUTS += [
     r.log_probability for r in (readouts.SOFTMAX, readouts.ONE_VS_ALL, readouts.MULTILABEL)
 ]
@@ -29,7 +40,7 @@ def pick(random, options):
     return options[random.integers(len(options))]
 
 
-def random_features(random, rows, width, dtype):
+def random_features(random, rows, width, dtype, sparse=True):
     X = random.normal(size=(rows, width))
     forms = [
         lambda: X.astype(pick(random, "fd")),
@@ -39,48 +50,62 @@ def random_features(random, rows, width, dtype):
         lambda: np.abs(X).astype(pick(random, "BHIQ?")),
         lambda: scipy.sparse.csr_array(np.where(X > 0.5, X, 0).astype(dtype)),
     ]
-    return pick(random, forms)()
+    return pick(random, forms if sparse else forms[:-1])()
 
 
-def random_case(seed, sizes=None, batch=None, dtype=None):
+def random_case(seed, sizes=None, batch=None, dtype=None, recurrent=False):
     random = np.random.default_rng(seed)
     dtype = np.dtype(dtype or pick(random, "fd"))
-    sizes = sizes or [pick(random, WIDTHS) for _ in range(random.integers(2, 6))]
-    batch = batch or pick(random, [1, 2, 5, 23, 32, 97, 200, 301])
+    widths = WIDTHS[:-3] if recurrent else WIDTHS
+    sizes = sizes or [pick(random, widths) for _ in range(random.integers(2 + recurrent, 6))]
+    batch = batch or pick(
+        random, [1, 2, 5, 23, 32, 53] if recurrent else [1, 2, 5, 23, 32, 97, 200, 301]
+    )
     rows = 2 * batch + int(random.integers(1, batch + 1))
+    activation = pick(random, [entry for entry in ACTIVATIONS.values() if entry.slope])
+    wiring, loss, bounds = Multilayer(activation), pick(random, LOSSES.values()), None
+    if recurrent:
+        fed_back = pick(random, [None, OUTPUTS[loss.output]])
+        wiring = Recurrent(activation, fed_back, stepwise=pick(random, [False, True]))
+        bounds = np.append(0, random.integers(1, 8, rows).cumsum())
+    stepwise, steps = recurrent and wiring.stepwise, bounds[-1] if recurrent else rows
     parameters = [
-        (random.normal(size=shape) / np.sqrt(2 * sizes[i] + 2)).astype(dtype)
-        for i in range(len(sizes) - 1)
-        for shape in (sizes[i : i + 2], sizes[i + 1])
+        (random.normal(size=shape) / np.sqrt((8 if recurrent else 2) * max(*shape, 2))).astype(
+            dtype
+        )
+        for shape in wiring.shapes(sizes)
     ]
     zeros = [np.zeros_like(array) for array in parameters]
-    activation = pick(random, [entry for entry in ACTIVATIONS.values() if entry.slope])
-    model = Model(activation, pick(random, LOSSES.values()), capped=pick(random, [False, True]))
-    X, labels = (
-        random_features(random, rows, sizes[0], dtype),
-        random.integers(sizes[-1], size=(rows, 1)),
-    )
-    data = [X, pick(random, [labels, np.eye(sizes[-1])[labels[:, 0]]])]
-    data += pick(random, [[], [random.random((rows, 1))]])
-    optimizer = pick(random, SETTINGS)
-    state, scalars = (
-        parameters + zeros * optimizer.n_moments,
-        [0.1 / batch, 0.01, *SETTINGS[optimizer]],
-    )
-    function, state, data, table = [
-        (Train(model, optimizer), state, data, [scalars] * 3),
-        (
-            TrainInParts(model, optimizer),
-            state + zeros,
-            data,
-            [[*scalars, last] for last in (0, 1, 1)],
-        ),
-        (Accumulate(model), parameters + zeros, data, [scalars[:2]] * 3),
-        (Predict(activation, pick(random, READOUTS)), parameters, [X], [[]] * 3),
-    ][seed % 4]
+    model = Model(wiring, loss, *(pick(random, [False, True]) for _ in range(2)))
+    X = random_features(random, steps, sizes[0], dtype, sparse=not recurrent)
+    labels = random.integers(sizes[-1], size=(steps if stepwise else rows, 1))
+    y = pick(random, [labels, np.eye(sizes[-1])[labels[:, 0]]])
+    weight = pick(random, [None, random.random(labels.shape)])
+    statistics = pick(random, [(), (), list(random.random((3, sizes[0])).astype(dtype))])
+    if statistics and isinstance(X, np.ndarray) and X.dtype.kind == "f":
+        X[random.random(X.shape) < 0.1] = np.nan
+    examples = Examples(X, y, weight, bounds, stepwise, statistics)
+
+    optimizer, flags = pick(random, SETTINGS), [pick(random, [False, True]) for _ in range(2)]
+    terms = Terms(0.1 * rows / batch / len(labels), 0.01, 0.7, 0.3, random.integers(2**32))
+    state = parameters + zeros * optimizer.n_moments
+    table = [[*terms, *Controls(0.99, 0.05, last), *SETTINGS[optimizer]] for last in (0, 1, 1)]
+    if seed % 4 == 0:
+        function = Train(model, optimizer, *flags)
+    elif seed % 4 == 1:
+        function, state = TrainInParts(model, optimizer, *flags), state + zeros
+    elif seed % 8 == 2:
+        function, state, table = Accumulate(model), parameters + zeros, [terms] * 3
+    elif seed % 8 == 6:
+        function = Evaluate(model, pick(random, READOUTS))
+        state, table = [*parameters, np.zeros(1, dtype)], [terms] * 3
+    else:
+        hidden = [Reveal(wiring, 0)] * (len(sizes) > 2)
+        function = pick(random, [Predict(wiring, pick(random, READOUTS))] * 3 + hidden)
+        state, table, examples = parameters, [[]] * 3, examples._replace(y=None, weight=None)
     order, starts = pick(random, [None, random.permutation(rows)]), np.arange(3) * batch
     steps = Steps(order, starts, np.minimum(batch, rows - starts), np.array(table, dtype=float))
-    return Job(function, state, data, len(table[0]), batch), steps
+    return examples.job(function, state, len(table[0]), batch), steps
 
 
 def results(loaded, steps, download=np.asarray):

@@ -3,6 +3,7 @@ import pytest
 import scipy.sparse
 
 from ann_accel.backends import select
+from ann_accel.training.examples import Examples
 from ann_accel.training.sizing import PREDICTING, TRAINING, epochs_to_come, size_job
 
 
@@ -10,8 +11,8 @@ def sized(layers, rows, passes, costs=TRAINING, jit="auto", X=None, **more):
     shapes = [s for i in range(len(layers) - 1) for s in (layers[i : i + 2], layers[i + 1])]
     parameters = [np.broadcast_to(np.float32(0), shape) for shape in shapes]
     X = np.broadcast_to(0.0, (rows, layers[0])) if X is None else X
-    _, step_rows, compiled, _ = size_job(
-        select("cpu", jit), costs, parameters, X, rows * passes, **more
+    _, step_rows, compiled, *_ = size_job(
+        select("cpu", jit), costs, parameters, Examples(X), rows * passes, **more
     )
     return compiled, step_rows
 

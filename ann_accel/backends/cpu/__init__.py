@@ -2,5 +2,6 @@
 
 `target` and `emit` wrap llvmlite. `layout` decides where values live and how work is tiled.
 `products`, `loops`, `elementary` and `transfers` emit kernels, and `program` strings them
-together. `team` holds the threads, and `runner` is what the rest of the package sees.
+together. `team` holds the threads, and `runner` is what the rest of the package sees. `serial`
+covers jobs that take one row at a time.
 """

@@ -110,6 +110,12 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "greater": operator.gt,
     "greater_equal": operator.ge,
     "where": lambda mask, a, b: a.where(mask, b),
+    "to_bits": lambda x: x.convert("fptoui", INT32),
+    "bits_add": operator.add,
+    "bits_multiply": operator.mul,
+    "bits_xor": operator.xor,
+    "bits_shift": Value.shift_unsigned,
+    "bits_at_least": lambda a, b: a.wrap(a.emit.builder.icmp_unsigned(">=", a.ir, b.ir)),
     **{f.__name__: f for f in (exp, expm1, tanh, log, log1p, maximum, minimum)},
 }
 SERIES = frozenset({"exp", "expm1", "tanh", "log", "log1p"})

@@ -65,7 +65,8 @@ class Value:
     __truediv__ = _arithmetic("", "fdiv")
     __floordiv__, __mod__ = _arithmetic("udiv"), _arithmetic("urem")
     __lshift__, __rshift__ = _arithmetic("shl"), _arithmetic("ashr")
-    __and__, __or__ = _arithmetic("and_"), _arithmetic("or_")
+    __and__, __or__, __xor__ = _arithmetic("and_"), _arithmetic("or_"), _arithmetic("xor")
+    shift_unsigned = _arithmetic("lshr")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
     equal, not_equal = map(_comparison, ("==", "!="))
 

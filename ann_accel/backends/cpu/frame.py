@@ -7,6 +7,7 @@ from llvmlite import ir
 
 from ann_accel.backends.cpu.emit import INT, POINTER, Function, Index, Pointer, Value, type_of
 from ann_accel.backends.cpu.layout import Buffer, Layout
+from ann_accel.backends.sequences import Timetable
 
 # The slots that change with every native call. They come first, in this order.
 CALL_SLOTS = (
@@ -19,6 +20,7 @@ CALL_SLOTS = (
     "positions",
     "scalars",
     "output",
+    *Timetable._fields,
 )
 
 
@@ -39,6 +41,14 @@ class Tile(NamedTuple):
     number: Index = 0  # among the group's tiles; for rows, that of their shard
     done: Index = 0  # the shard's rows before this tile
     ahead: Index = 0  # how far on in the row order this worker's next tile starts
+    # Within a sweep, the rows are the tile's sequences that reach this time, from this one on.
+    time: Index | None = None
+    first_sequence: Index = 0
+
+    @property
+    def position(self) -> Index:
+        """Return the first row's place among the step's entries of the row order."""
+        return self.first_row if self.time is None else self.first_sequence
 
 
 class View(NamedTuple):
@@ -70,10 +80,24 @@ class Frame:
     def of_step(self, key: Hashable) -> Value:
         return (self.array(key, INT) + self.step).load()
 
+    def data_row(self, position: Index) -> Value:
+        """Return the data's row at a place in the step's part of the row order, or past it."""
+        position = self.of_step("starts") + position
+        index = self.emit.variable(position.at_most(self.integer("last_position")))
+        with self.emit.when(self.integer("order").not_equal(0)):
+            index.store((self.array("order", INT) + index.load()).load())
+        return index.load()
+
+    def first_packed(self, time: Index) -> Value:
+        """Return the number of the step's time steps before this time."""
+        return (self.array("offsets", INT) + self.of_step("marks") + time).load()
+
     def view(self, buffer: Buffer, first_row: Index = 0) -> View:
         origin = self.array(buffer, self.real)
         if not buffer.private:
             origin += first_row * buffer.row_stride
-        one_panel = buffer.columns.panels == 1
-        stride = 0 if one_panel else buffer.panel_stride(self.integer("max_rows"))
+        heights = (
+            {buffer.height: self.integer(("height", buffer.height))} if buffer.height < 0 else {}
+        )
+        stride = 0 if buffer.columns.panels == 1 else buffer.panel_stride(heights)
         return View(origin, buffer.row_stride, stride)

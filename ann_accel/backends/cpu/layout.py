@@ -6,14 +6,14 @@ What the padding holds is arbitrary: no kernel lets it reach a real column.
 """
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ann_accel.backends.compiled import ceil_divide
-from ann_accel.plan.graph import PRODUCTS, ROWS, Node, Shape
+from ann_accel.plan.graph import PRODUCTS, STEPS, Node, Shape
 from ann_accel.plan.schedule import Group, Plan
 
 LINE_BYTES = 64
@@ -46,7 +46,7 @@ class Buffer(NamedTuple):
 
     key: Hashable
     columns: Columns
-    height: int  # allocated rows, or ROWS for a whole batch
+    height: int  # allocated rows, or ROWS or STEPS for a whole batch
     by_panel: bool  # otherwise row after row
     private: bool = False  # each worker has its own, which holds one tile
     shards: int = 1  # how many such matrices lie one after another
@@ -58,19 +58,19 @@ class Buffer(NamedTuple):
         # An odd number of vectors spreads a column over all of the cache's sets.
         return (self.columns.panels * self.columns.per_panel | 1) * self.columns.lanes
 
-    def panel_stride(self, max_rows: Any) -> Any:
+    def panel_stride(self, heights: Mapping[int, Any]) -> Any:
         if not self.by_panel:
             return self.columns.panel_width
-        return (max_rows | 1 if self.height == ROWS else self.height) * self.row_stride
+        return (heights[self.height] | 1 if self.height < 0 else self.height) * self.row_stride
 
     @property
     def shard_stride(self) -> int:
-        return self.size(0) // self.shards
+        return self.size({}) // self.shards
 
-    def size(self, max_rows: int) -> int:
+    def size(self, heights: Mapping[int, int]) -> int:
         if self.by_panel:
-            return self.shards * self.columns.panels * self.panel_stride(max_rows)
-        return (max_rows if self.height == ROWS else self.height) * self.row_stride
+            return self.shards * self.columns.panels * self.panel_stride(heights)
+        return heights.get(self.height, self.height) * self.row_stride
 
 
 class Layout:
@@ -81,7 +81,7 @@ class Layout:
         self.lanes = vector_bytes // dtype.itemsize
         self._panel_vectors = PANEL_BYTES // vector_bytes
         products = [node for node in plan.nodes if node.op in PRODUCTS]
-        weights = {node.args[1] for node in products if node.shape[0] == ROWS}
+        weights = {node.args[1] for node in products if node.shape[0] < 0}
         cached = sum(np.prod(w.shape) for w in weights) * dtype.itemsize <= CACHED_WEIGHT_BYTES
         self.row_tile = SHARD_ROW_TILE if shards else SMALL_ROW_TILE if cached else LARGE_ROW_TILE
         self._by_panel = {node.args[-1] for node in products}
@@ -96,8 +96,11 @@ class Layout:
         for node in plan.nodes:
             if node.op == "store_state":
                 self.buffers[node] = self.buffers[plan.state[node.detail]]
+            elif node.op == "store_carry":
+                self.buffers[node] = self.buffers[node.start]
             elif node in plan.stored or node is plan.output:
                 self.buffers[node] = self._temporary(node)
+        self._overwritten: set[Node] = set()
         for node in products:
             self._overwrite_in_place(node)
 
@@ -132,7 +135,7 @@ class Layout:
         fixed = per_row = 0
         for node in self.plan.nodes:
             if node.op in PRODUCTS:
-                depth = node.args[0].shape[1] if node.shape[0] == ROWS else node.shape[0]
+                depth = node.args[0].shape[1] if node.shape[0] < 0 else node.shape[0]
                 per_row += depth * self.columns(node.shape[1]).vectors
             elif node.by_row:
                 per_row += self.columns(node.extent[1]).vectors
@@ -145,6 +148,8 @@ class Layout:
         """Return how many rows hold as many vectors as the sums over them, or inf if none are."""
         sums = [n for n in self.plan.nodes if n.op == "product" and not n.by_row]
         rows = {arg for node in sums for arg in node.args}
+        if any(row.shape[0] == STEPS for row in rows):  # One time step is too few rows to sum.
+            return math.inf
         size = sum(node.shape[0] * self.columns(node.shape[1]).vectors for node in sums)
         return size / sum(self.columns(row.shape[1]).vectors for row in rows) if sums else math.inf
 
@@ -160,7 +165,7 @@ class Layout:
         if node.op == "shard_products":
             return self._whole(node, node.shape)._replace(shards=self.shards)
         if node.by_row:
-            height = ROWS if shared else self.row_tile
+            height = node.shape[0] if shared else self.row_tile
             return Buffer(node, columns, height, node in self._by_panel, private=not shared)
         if shared:
             return self._whole(node, node.shape)
@@ -172,7 +177,11 @@ class Layout:
         readers = [k for k in self.plan.kernels if any(product in n.args for n in k.nodes)]
         if product.by_row and product not in self.plan.shared and len(readers) == 1:
             results = [
-                n for n in readers[0].nodes if n in self.buffers and n.shape == product.shape
+                node
+                for node in readers[0].nodes
+                if node in self.buffers and node.shape == product.shape
+                if node not in self._overwritten and node.op != "store_carry"
             ]
             if results and readers[0].is_loop:
                 self.buffers[product] = self.buffers[results[-1]]
+                self._overwritten.add(results[-1])

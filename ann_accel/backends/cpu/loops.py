@@ -11,7 +11,7 @@ from llvmlite import ir
 from ann_accel.backends.cpu import elementary
 from ann_accel.backends.cpu.emit import DOUBLE, INT32, Index, Pointer, Value
 from ann_accel.backends.cpu.frame import Frame, Tile
-from ann_accel.plan.graph import COMPARISONS, ROW_REDUCTIONS, STORES, Node
+from ann_accel.plan.graph import COPIES, COUNTERS, MASKS, ROW_REDUCTIONS, Node
 from ann_accel.plan.schedule import Kernel
 
 # A body of up to this many operations is repeated across a panel, or the loop would cost more.
@@ -23,10 +23,10 @@ class Reduction(NamedTuple):
     neutral: float
 
 
-_SUM = Reduction(operator.add, 0.0)
+SUM = Reduction(operator.add, 0.0)
 _REDUCTIONS = {
-    "row_sum": _SUM,
-    "tile_sums": _SUM,
+    "row_sum": SUM,
+    "tile_sums": SUM,
     "row_max": Reduction(elementary.maximum, -math.inf),
 }
 
@@ -37,8 +37,8 @@ class Position(NamedTuple):
     offset: Index  # within the panel
 
 
-def _across_lanes(vector: Value, reduction: Reduction, width: int) -> Value:
-    """Reduce the first `width` lanes into lane 0. The others must be neutral."""
+def across_lanes(vector: Value, reduction: Reduction, width: int) -> Value:
+    """Reduce the first `width` lanes into each of them. The others must be neutral."""
     lanes = vector.type.count
     for level in range((min(width, lanes) - 1).bit_length()):
         vector = reduction.combine(vector, vector.shuffle([i ^ (1 << level) for i in range(lanes)]))
@@ -75,12 +75,13 @@ class Loop:
             row = self._frame.array("scalars", DOUBLE) + self._frame.step * self._n_scalars
             return (row + node.detail).load()
         if not node.args:
-            return self._emit.value(node.detail or 0.0, DOUBLE)
+            return self._emit.value(node.detail or 0, INT32 if node.op in COUNTERS else DOUBLE)
         return elementary.OPERATIONS[node.op](*map(self._scalar, node.args))
 
     def _spread(self, scalar: Value) -> Value:
         if isinstance(scalar.ir, ir.Constant):
-            return self._emit.value(scalar.ir.constant, self._frame.vector)
+            element = self._frame.real if scalar.is_float else scalar.type
+            return self._emit.value(scalar.ir.constant, ir.VectorType(element, self._lanes))
         scalar = scalar.convert("fptrunc", self._frame.real) if scalar.is_float else scalar
         return scalar.splat(self._lanes)
 
@@ -91,7 +92,7 @@ class Loop:
             for position in self._positions(row):
                 self._body(position, tile_sums | row_totals)
             for node, total in row_totals.items():
-                reduced = _across_lanes(total.load(), _REDUCTIONS[node.op], self._extent[1])
+                reduced = across_lanes(total.load(), _REDUCTIONS[node.op], self._extent[1])
                 self._views[node].at(row).store(reduced)
         for node, total in tile_sums.items():
             self._views[node].at(self._tile.number).store(total.load())
@@ -129,11 +130,11 @@ class Loop:
                 reduction, total = _REDUCTIONS[node.op], accumulators[node]
                 term = self._without_padding(self._value(node.args[0], at, known), at, reduction)
                 total.store(reduction.combine(total.load(), term))
+            elif node.op in COPIES:
+                known[node] = self._value(node.args[0], at, known)
             else:
                 args = [self._value(arg, at, known) for arg in node.args]
-                known[node] = (
-                    args[0] if node.op in STORES else elementary.OPERATIONS[node.op](*args)
-                )
+                known[node] = elementary.OPERATIONS[node.op](*args)
         for node in self._nodes:  # Last of all, since a result may overwrite an input.
             if node in self._views and node.op not in _REDUCTIONS:
                 result = known[node]
@@ -146,6 +147,11 @@ class Loop:
             return known[node]
         if node.op == "iota":
             value = self._column_numbers(at).convert("sitofp", self._frame.real)
+        elif node.op == "column_number":
+            value = self._column_numbers(at)
+        elif node.op == "row_number":
+            number = self._emit.value(self._tile.first_row + at.row)
+            value = number.convert("trunc", INT32).splat(self._lanes)
         elif node.free:
             args = [self._value(arg, at, known) for arg in node.args]
             value = elementary.OPERATIONS[node.op](*args)
@@ -155,7 +161,7 @@ class Loop:
                 value = view.at(row).load().splat(self._lanes)
             else:
                 value = view.at(row, at.panel, at.offset).load(self._lanes)
-            value = value.not_equal(0.0) if node.op in COMPARISONS else value
+            value = value.not_equal(0.0) if node.op in MASKS else value
         return known.setdefault(node, value)
 
     def _column_numbers(self, at: Position) -> Value:
@@ -180,4 +186,4 @@ class Loop:
         total = self._emit.variable(self._emit.value(0.0, self._frame.vector))
         with self._emit.loop(0, self._frame.layout.buffers[pieces].height) as tile:
             total.store(total.load() + self._views[pieces].at(tile).load(self._lanes))
-        return _across_lanes(total.load(), _SUM, pieces.shape[1])
+        return across_lanes(total.load(), SUM, pieces.shape[1])

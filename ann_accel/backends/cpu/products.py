@@ -124,7 +124,8 @@ def _product(frame: Frame, node: Node, tile: Tile) -> Product:
     stores = [layout.buffers[n] for n in reader.nodes if n.op == "store_state"]
     successor = frame.view(stores[0], tile.first_row) if stores else None
     result = frame.view(c, tile.first_row)
-    return Product(left, frame.view(b), result, tile.height, frame.of_step("counts"), 0, successor)
+    depth = frame.of_step("totals" if node.args[0].timed else "counts")
+    return Product(left, frame.view(b), result, tile.height, depth, 0, successor)
 
 
 def _emit_panel(frame: Frame, target: Target, product: Product, panel: Index, vectors: int) -> None:

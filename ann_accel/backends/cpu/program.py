@@ -1,6 +1,6 @@
 """Turns a plan into one native function, which takes a worker through many steps."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from ann_accel.backends.cpu.layout import Layout
 from ann_accel.backends.cpu.loops import Loop
 from ann_accel.backends.cpu.products import emit_product
 from ann_accel.backends.cpu.target import LOCK, MachineCode, Target
-from ann_accel.plan.schedule import Group
+from ann_accel.plan.schedule import Group, Kernel, sweeps
 
 _X86_FLUSH_BITS, _AARCH64_FLUSH_BIT = 0x8040, 1 << 24
 
@@ -61,7 +61,9 @@ def generate(variant: Variant) -> tuple[Layout, Slots, ir.Module]:
             with Function(module, f"group.{s}.{g}", [POINTER, INT]) as emit:
                 frame = Frame(emit, layout, slots, emit.arguments[1])
                 for tile in _block_tiles(frame, group) if group.shape else _row_tiles(frame):
-                    _emit_tile(frame, variant, group, tile)
+                    for direction, kernels in sweeps(group.kernels):
+                        for part in _moments(frame, tile, direction) if direction else [tile]:
+                            _emit_tile(frame, variant, kernels, part)
 
     with Function(module, "run", [POINTER]) as emit, _subnormals_flushed(emit, target):
         frame = Frame(emit, layout, slots, 0)
@@ -92,6 +94,18 @@ def _row_tiles(frame: Frame) -> Iterator[Tile]:
             yield Tile(row, height, None, shard, row - first, ahead)
 
 
+def _moments(frame: Frame, tile: Tile, direction: int) -> Iterator[Tile]:
+    """Yield inside a loop over the time steps of a tile of sequences. The first is the longest."""
+    bounds = frame.array("bounds", INT) + frame.data_row(tile.first_row)
+    height = frame.emit.value(tile.height)
+    length = ((bounds + 1).load() - bounds.load()).where(height > 0, 0)
+    with frame.emit.loop(0, length) as count:
+        time = count if direction > 0 else length - 1 - count
+        first, end = frame.first_packed(time) + tile.first_row, frame.first_packed(time + 1)
+        rows = (end - first).at_most(height)
+        yield Tile(first, rows, None, ahead=direction, time=time, first_sequence=tile.first_row)
+
+
 def _block_tiles(frame: Frame, group: Group) -> Iterator[Tile]:
     """Yield inside a loop over the tiles that the runner has dealt to this worker."""
     layout, shape = frame.layout, group.shape
@@ -107,9 +121,9 @@ def _block_tiles(frame: Frame, group: Group) -> Iterator[Tile]:
             yield Tile(row, (shape[0] - row).at_most(block), panel, number)
 
 
-def _emit_tile(frame: Frame, variant: Variant, group: Group, tile: Tile) -> None:
+def _emit_tile(frame: Frame, variant: Variant, kernels: Sequence[Kernel], tile: Tile) -> None:
     state = frame.layout.plan.state
-    for kernel in group.kernels:
+    for kernel in kernels:
         node = kernel.nodes[0]
         if kernel.is_loop:
             Loop(frame, kernel, tile, variant.signature.n_scalars).emit()

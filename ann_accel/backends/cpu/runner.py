@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ann_accel.backends.compiled import Signature, ceil_divide, checked_steps
+from ann_accel.backends.compiled import Signature, ceil_divide, checked_steps, heights_of
 from ann_accel.backends.cpu.frame import CALL_SLOTS
 from ann_accel.backends.cpu.layout import LINE_BYTES, Buffer
 from ann_accel.backends.cpu.program import Variant, compile_program, lay_out
@@ -17,6 +17,8 @@ from ann_accel.backends.cpu.target import host
 from ann_accel.backends.cpu.team import Team
 from ann_accel.backends.cpu.transfers import source_slots
 from ann_accel.backends.interface import Job, Steps
+from ann_accel.backends.sequences import timetable
+from ann_accel.plan.graph import STEPS
 
 # In vector operations for each thread: about 4 ms. Ctrl-C is answered between native calls.
 WORK_PER_CALL, STEP_OVERHEAD = 20_000_000, 2_000
@@ -30,13 +32,16 @@ class CompiledRunner:
         self._job, self._program = job, compile_program(variant)
         self._layout = self._program.layout
 
-        most = most_threads(self._layout, job.max_rows, n_threads)
+        self._heights = heights_of(job)
+        self._most_rows = max(self._heights.values())
+        most = most_threads(self._layout, self._most_rows, n_threads)
         self._staffing = Staffing(most)
         self._team: Team | None = None
-        self._step_work = self._layout.step_work(job.max_rows)
+        self._step_work = self._layout.step_work(self._most_rows)
         # Each table ends in padding, so that no two share a cache line.
         self._tables = np.zeros((most, len(self._program.slots) + 16), np.int64)
-        self._set({"worker": np.arange(most), "max_rows": job.max_rows})
+        self._set({("height", kind): height for kind, height in self._heights.items()})
+        self._set({"worker": np.arange(most)})
         for index, array in enumerate(job.data):
             self._set(source_slots(index, array))
         self._memory = self._allocate(most)
@@ -66,7 +71,7 @@ class CompiledRunner:
         """Give each worker an unbroken run of each stage's tiles, which then stay in its cache."""
         for stage in self._layout.plan.stages:
             groups = [group for group in stage if group.shape]
-            costs = [self._layout.tile_costs(group, self._job.max_rows) for group in groups]
+            costs = [self._layout.tile_costs(group, self._most_rows) for group in groups]
             total, before = sum(cost.sum() for cost in costs), 0
             for group, cost in zip(groups, costs, strict=True):
                 owners = (before + cost.cumsum() - cost / 2) * workers // total
@@ -82,7 +87,7 @@ class CompiledRunner:
         offsets, ends = {}, {False: 0, True: 0}  # by `private`
         for buffer in buffers:
             offsets[buffer] = ends[buffer.private]
-            ends[buffer.private] += (ceil_divide(buffer.size(self._job.max_rows), line) | 1) * line
+            ends[buffer.private] += (ceil_divide(buffer.size(self._heights), line) | 1) * line
         shared, private = (ceil_divide(ends[kind], page) * page for kind in (False, True))
         memory = np.zeros(page + shared + workers * private, layout.dtype)
         memory = memory[-memory.ctypes.data % PAGE_BYTES // itemsize :]
@@ -96,13 +101,13 @@ class CompiledRunner:
     def _panels(self, buffer: Buffer, matrix: NDArray[Any]) -> Iterator[tuple[Any, Any]]:
         """Pair each panel of a buffer with the columns of a plain matrix that it stands for."""
         width = buffer.columns.panel_width
-        stored = self._memory[buffer][: buffer.size(0)].reshape(-1, buffer.height, width)
+        stored = self._memory[buffer][: buffer.size({})].reshape(-1, buffer.height, width)
         for panel, start in zip(stored, range(0, matrix.shape[1], width), strict=True):
             columns = matrix[:, start : start + width]
             yield panel[: len(matrix), : columns.shape[1]], columns
 
     def write(self, state: Sequence[NDArray[Any]]) -> None:
-        for node, array in zip(self._layout.plan.state, state, strict=True):
+        for node, array in zip(self._layout.plan.state[: len(state)], state, strict=True):
             matrix = array.reshape(node.shape)
             for panel, columns in self._panels(self._layout.buffers[node], matrix):
                 panel[...] = columns
@@ -123,12 +128,13 @@ class CompiledRunner:
         return int(self._tables[0, self._program.slots["steps_done"]])
 
     def run(self, steps: Steps) -> NDArray[Any]:
-        order, starts, counts, scalars = checked_steps(self._job, steps)
-        node, n_steps, ends = self._layout.plan.output, len(starts), counts.cumsum()
-        positions = ends - counts
-        shape = (int(ends[-1]), node.shape[1]) if node.by_row else (n_steps,)
-        output = np.empty(shape, self._layout.dtype)
-        arrays = (order, starts, counts, positions, scalars, output)
+        node, steps = self._layout.plan.output, checked_steps(self._job, steps)
+        steps, times = timetable(self._job.timeline, steps, self._heights[STEPS], node.timed)
+        order, starts, counts, scalars = steps
+        n_steps, sizes = len(starts), counts if times.totals is None else times.totals
+        height = int((sizes if node.timed else counts).sum())
+        output = np.empty((height, node.shape[1]) if node.by_row else n_steps, self._layout.dtype)
+        arrays = (order, starts, counts, counts.cumsum() - counts, scalars, output, *times)
         addresses = [0 if array is None else array.ctypes.data for array in arrays]
         last, last_position = 0, int((starts + counts).max()) - 1
         while (first := last) < n_steps:
@@ -138,7 +144,7 @@ class CompiledRunner:
             self._tables[:, : len(CALL_SLOTS)] = (first, last, last_position, *addresses)
             start = time.perf_counter()
             team.run()
-            rows = int(ends[last - 1] - positions[first])
+            rows = int(sizes[first:last].sum())
             self._staffing.report(time.perf_counter() - start, rows, last - first)
         return output
 

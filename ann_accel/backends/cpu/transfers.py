@@ -27,7 +27,7 @@ def source_slots(index: int, array: Any) -> dict[tuple[str, int], int]:
     return {(name, index): value for name, value in entries.items()}
 
 
-def _converted(value: Value, dtype: np.dtype[Any], real: ir.Type) -> Value:
+def converted(value: Value, dtype: np.dtype[Any], real: ir.Type) -> Value:
     if dtype.kind == "f":
         return value.convert("fpext" if dtype.itemsize == 4 else "fptrunc", real)
     return value.convert("sitofp" if dtype.kind == "i" else "uitofp", real)
@@ -49,15 +49,6 @@ def _pieces(emit: Function, columns: Columns) -> Iterator[tuple[Index, int]]:
         yield columns.width - rest, rest
 
 
-def _data_row(frame: Frame, tile: Tile, row: Index) -> Value:
-    """Return the data's row for a row of the tile, or for one past it."""
-    position = frame.of_step("starts") + tile.first_row + row
-    index = frame.emit.variable(position.at_most(frame.integer("last_position")))
-    with frame.emit.when(frame.integer("order").not_equal(0)):
-        index.store((frame.array("order", INT) + index.load()).load())
-    return index.load()
-
-
 def emit_gather(frame: Frame, node: Node, source: Source, tile: Tile) -> None:
     """Emit the copy of a tile's rows from a data array, in the job's dtype."""
     if source.index_dtypes:
@@ -67,7 +58,12 @@ def emit_gather(frame: Frame, node: Node, source: Source, tile: Tile) -> None:
     data = frame.array(("data", node.detail), BYTE)
     row_stride, column_stride = (frame.integer((name, node.detail)) for name in ("row", "column"))
     with emit.loop(0, tile.height) as row:
-        index, coming = (_data_row(frame, tile, row + ahead) for ahead in (0, tile.ahead))
+        index = frame.data_row(tile.position + row)
+        if tile.time is None:
+            coming = frame.data_row(tile.position + row + tile.ahead)
+        else:
+            index = (frame.array("bounds", INT) + index).load() + tile.time
+            coming = index + tile.ahead
         start = data + index * row_stride
         if source.adjacent:
             size = min(source.width * source.dtype.itemsize, PREFETCHED_BYTES)
@@ -77,12 +73,12 @@ def emit_gather(frame: Frame, node: Node, source: Source, tile: Tile) -> None:
                 numbers = (start.to(element) + column).load(count)
                 numbers = numbers.shuffle([min(i, count) for i in range(columns.lanes)])
                 place = _column(view, columns, row, column)
-                place.store(_converted(numbers, source.dtype, frame.real))
+                place.store(converted(numbers, source.dtype, frame.real))
         else:
             with emit.loop(0, columns.width) as column:
                 number = (start + column * column_stride).to(element).load()
                 place = _column(view, columns, row, column)
-                place.store(_converted(number, source.dtype, frame.real))
+                place.store(converted(number, source.dtype, frame.real))
     return None
 
 
@@ -96,24 +92,27 @@ def _emit_sparse_gather(frame: Frame, node: Node, source: Source, tile: Tile) ->
         )
     )
     with emit.loop(0, tile.height) as row:
-        index = _data_row(frame, tile, row)
+        index = frame.data_row(tile.position + row)
         with emit.loop(0, columns.width, columns.lanes) as column:
             _column(view, columns, row, column).store(emit.value(0.0, frame.vector))
         first, last = ((indptr + index + end).load().convert("sext", INT) for end in (0, 1))
         with emit.loop(first, last) as entry:
             place = _column(view, columns, row, (indices + entry).load().convert("sext", INT))
-            place.store(place.load() + _converted((data + entry).load(), source.dtype, frame.real))
+            place.store(place.load() + converted((data + entry).load(), source.dtype, frame.real))
 
 
 def emit_output(frame: Frame, node: Node, tile: Tile) -> None:
     """Emit the copy of a tile of the output into the caller's array, which has no padding."""
     emit, buffer = frame.emit, frame.layout.buffers[node]
     view, columns = frame.view(buffer), buffer.columns
-    first = frame.of_step("positions") + tile.first_row if node.by_row else frame.step
+    first = frame.of_step("positions") + tile.position if node.by_row else frame.step
     output = frame.array("output", frame.real)
     with emit.loop(0, tile.height) as row:
+        index = first + row
+        if node.by_row and frame.layout.plan.timed:
+            index = (frame.array("places", INT) + index).load() + (tile.time or 0)
         for column, count in _pieces(emit, columns):
-            place = output + (first + row) * columns.width + column
+            place = output + index * columns.width + column
             place.store(_column(view, columns, row, column).load(count))
 
 

@@ -53,6 +53,14 @@ class Tile(NamedTuple):
     most_rows: int
     first_column: str = "0"
     most_columns: int = 0  # 0: each value's whole width
+    # Within a sweep, the rows are the tile's sequences that reach this time, from this one on.
+    time: str | None = None
+    first_sequence: str = "0"
+
+    @property
+    def position(self) -> str:
+        """Return the first row's place among the step's entries of the row order."""
+        return self.first_sequence if self.time else self.first_row
 
 
 class Block:
@@ -77,13 +85,18 @@ class Block:
         ):
             yield column
 
-    def _element(self, buffer: Buffer, row: str, column: str) -> str:
+    def _element(self, node: Node, buffer: Buffer, row: str, column: str) -> str:
         if buffer.form == "shared":
             row, column = f"({row} - {self.tile.first_row})", f"{column} - {self.tile.first_column}"
             base = f"(real*)((char*)shared + {buffer.offset})"
         else:
             kind = "unsigned short" if buffer.form == "bfloat16" else "real"
-            base = f"({kind}*)(arena + {buffer.offset}LL + {buffer.offset_per_row} * capacity)"
+            offset = (
+                f"{buffer.offset_per_row} * capacity + {buffer.offset_per_step} * step_capacity"
+            )
+            base = f"({kind}*)(arena + {buffer.offset}LL + {offset})"
+            if node.op in ("start", "store_carry"):  # These have a row for each sequence.
+                row = f"{row} - {self.tile.first_row} + {self.tile.position}"
             row, column = (column, row) if buffer.form == "transposed" else (row, column)
             row = f"(long long)({row})"
         return f"({base})[{row} * {buffer.stride} + {column}]"
@@ -94,13 +107,13 @@ class Block:
 
     def load(self, node: Node, row: str, column: str, form: str = "plain") -> str:
         buffers = self.layout.buffers[node]
-        return self._element(buffers.get("shared") or buffers[form], row, column)
+        return self._element(node, buffers.get("shared") or buffers[form], row, column)
 
     def store(self, node: Node, row: str, column: str, value: str) -> None:
         """Write to every copy that the value has."""
         for form, buffer in self.layout.buffers[node].items():
             stored = f"bfloat16({value})" if form == "bfloat16" else value
-            self.emit.line(f"{self._element(buffer, row, column)} = {stored};")
+            self.emit.line(f"{self._element(node, buffer, row, column)} = {stored};")
 
     def reduce(self, value: str, combine: str, threads: int, used: int) -> str:
         """Combine a value over each run of so many threads, of which the first `used` matter."""

@@ -3,12 +3,13 @@
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 
+from ann_accel.backends.compiled import CACHED_PROGRAMS
 from ann_accel.backends.eager import Library
 
 OLDEST_CAPABILITY = 75
@@ -63,6 +64,13 @@ def library(card: int | None = None) -> Library:
     return Library(xp, _upload, cupy.asnumpy, scope=partial(_scope, card))
 
 
+@lru_cache(CACHED_PROGRAMS)
+def module(source: str) -> Any:
+    import cupy
+
+    return cupy.RawModule(code=source)
+
+
 @contextmanager
 def _scope(card: int | None) -> Iterator[None]:
     import cupy
@@ -93,7 +101,7 @@ def _upload(array: Any) -> Any:
         canonical.sum_duplicates()
         return csr_matrix(canonical)
     resident = cupy.empty(array.shape, array.dtype)
-    rows = max(1, UPLOAD_BYTES // array[:1].nbytes)
+    rows = max(1, UPLOAD_BYTES // max(array[:1].nbytes, 1))
     for start in range(0, len(array), rows):
         resident[start : start + rows].set(np.ascontiguousarray(array[start : start + rows]))
     return resident

@@ -4,14 +4,14 @@ A stage is one launch unless it has products that are large enough for the libra
 here come from the hardware's published figures: none has been tuned on a GPU.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ann_accel.backends.compiled import ceil_divide
-from ann_accel.plan.graph import ROWS, Node, Shape
+from ann_accel.plan.graph import ROWS, STEPS, Node, Shape
 from ann_accel.plan.schedule import Group, Kernel, Plan
 
 THREADS = 256  # in a block
@@ -29,7 +29,12 @@ def capacity(max_rows: int) -> int:
 
 
 def large_products(plan: Plan, rows: int) -> frozenset[int]:
-    """Return the positions in `plan.nodes` of the products that go to the library."""
+    """Return the positions in `plan.nodes` of the products that go to the library.
+
+    With sequences none does: a graph fixes its calls, and their number and sizes would vary.
+    """
+    if plan.timed:
+        return frozenset()
 
     def is_large(node: Node) -> bool:
         weights = node.args[0].shape[1] * node.shape[1]
@@ -71,11 +76,13 @@ class Buffer(NamedTuple):
 
     offset: int  # in bytes
     offset_per_row: int  # further bytes for each row of the largest batch
+    offset_per_step: int  # and for each of its time steps
     stride: int  # in elements
     form: str  # "plain", "transposed", "bfloat16" or "shared"
 
-    def start(self, max_rows: int) -> int:
-        return self.offset + self.offset_per_row * capacity(max_rows)
+    def start(self, heights: Mapping[int, int]) -> int:
+        rows, steps = capacity(heights[ROWS]), capacity(heights[STEPS])
+        return self.offset + self.offset_per_row * rows + self.offset_per_step * steps
 
 
 class Layout:
@@ -86,7 +93,7 @@ class Layout:
         self.operand_form = "bfloat16" if narrow else "plain"
         self.launches = [launch for stage in plan.stages for launch in self._launches(stage)]
         self.buffers: dict[Node, dict[str, Buffer]] = {}
-        self.end = Buffer(0, 0, 0, "plain")  # where the next buffer would start
+        self.end = Buffer(0, 0, 0, 0, "plain")  # where the next buffer would start
         self.shared_bytes: dict[Piece, int] = {}
 
         kernel_of = {node: kernel for kernel in plan.kernels for node in kernel.nodes}
@@ -101,8 +108,12 @@ class Layout:
         self.state_bytes = self.end.offset
         for node, reading in readers.items():
             piece = piece_of.get(node)
+            if node.op == "store_carry":
+                self.buffers[node] = self.buffers[node.start]
+                continue
             self.buffers.setdefault(node, {})
-            if piece and reading and all(piece_of.get(reader) is piece for reader in reading):
+            local = node not in plan.shared and all(piece_of.get(r) is piece for r in reading)
+            if piece and reading and local:
                 self._share(node, piece)
             shape = (piece.tiles(0), 1) if piece and node.op == "tile_sums" else node.shape
             for form in sorted({self._form(node, reader) for reader in reading}):
@@ -143,6 +154,8 @@ class Layout:
         row_bytes = stride * (2 if form == "bfloat16" else self.dtype.itemsize)
         if height == ROWS:
             self.end = self.end._replace(offset_per_row=buffer.offset_per_row + row_bytes)
+        elif height == STEPS:
+            self.end = self.end._replace(offset_per_step=buffer.offset_per_step + row_bytes)
         else:
             size = ceil_divide(height * row_bytes, BUFFER_ALIGNMENT) * BUFFER_ALIGNMENT
             self.end = self.end._replace(offset=buffer.offset + size)
@@ -153,5 +166,5 @@ class Layout:
         height, width = piece.tile[0], piece.tile[1] or node.shape[1]
         used = self.shared_bytes.get(piece, 0)
         if (needed := used + height * width * self.dtype.itemsize) <= SHARED_BYTES:
-            self.buffers[node]["shared"] = Buffer(used, 0, width, "shared")
+            self.buffers[node]["shared"] = Buffer(used, 0, 0, width, "shared")
             self.shared_bytes[piece] = needed

@@ -4,17 +4,20 @@ import math
 
 from ann_accel.backends.cuda.blocks import Block
 from ann_accel.backends.cuda.layout import THREADS
-from ann_accel.plan.graph import COMPARISONS, ROW_REDUCTIONS, STORES, Node
+from ann_accel.plan.graph import BITS, COPIES, COUNTERS, MASKS, ROW_REDUCTIONS, Node
 from ann_accel.plan.schedule import Kernel
 
 _INFIX = {
     **{"add": "+", "subtract": "-", "multiply": "*", "divide": "/"},
     **{"equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<="},
     **{"greater": ">", "greater_equal": ">="},
+    **{"bits_add": "+", "bits_multiply": "*", "bits_xor": "^", "bits_shift": ">>"},
+    "bits_at_least": ">=",
 }
 OPERATIONS = {
     **{name: f"{{0}} {symbol} {{1}}" for name, symbol in _INFIX.items()},
     **{name: f"{name}({{0}})" for name in ("sqrt", "exp", "expm1", "log", "log1p", "tanh")},
+    "to_bits": "(unsigned){0}",
     "negative": "-{0}",
     "abs": "fabs({0})",
     "where": "{0} ? {1} : {2}",
@@ -26,7 +29,11 @@ _SUM = (OPERATIONS["add"], 0.0)
 _REDUCTIONS = {"row_sum": _SUM, "tile_sums": _SUM, "row_max": (OPERATIONS["maximum"], -math.inf)}
 
 
-def _literal(number: float) -> str:
+def c_kind(node: Node, real: str = "real") -> str:
+    return "bool" if node.op in MASKS else "unsigned" if node.op in BITS | COUNTERS else real
+
+
+def literal(number: float) -> str:
     if math.isfinite(number):
         return repr(number)
     return "INFINITE - INFINITE" if math.isnan(number) else "-" * (number < 0) + "INFINITE"
@@ -44,7 +51,7 @@ class Loop:
         block, emit, width = self._block, self._emit, self._nodes[0].extent[1]
         self._known |= {n: self._total(n.args[0]) for n in self._nodes if n.op == "total"}
         totals = {
-            node: emit.let("real", _literal(_REDUCTIONS[node.op][1]))
+            node: emit.let("real", literal(_REDUCTIONS[node.op][1]))
             for node in self._nodes
             if node.op in _REDUCTIONS
         }
@@ -75,7 +82,11 @@ class Loop:
 
     def _store(self, node: Node, column: str) -> None:
         if node.op == "store_output":
-            place = f"(step.position + {self._row}) * {node.shape[1]} + {column}"
+            block = self._block
+            row = f"step.position + {block.tile.position} + {block.row}"
+            if block.layout.plan.timed:
+                row = f"call.places[{row}] + {block.tile.time or 0}"
+            place = f"({row}) * {node.shape[1]} + {column}"
             self._emit.line(f"output[{place if node.by_row else 'number'}] = {self._known[node]};")
         else:
             state = self._block.layout.plan.state
@@ -83,21 +94,22 @@ class Loop:
             self._block.store(target, self._row, column, self._known[node])
 
     def _computed(self, node: Node, column: str) -> str:
+        if node.op in COPIES:
+            return self._value(node.args[0], column)
         args = [self._value(arg, column) for arg in node.args]
-        return args[0] if node.op in STORES else self._let(node, OPERATIONS[node.op].format(*args))
+        return self._let(node, OPERATIONS[node.op].format(*args))
 
     def _let(self, node: Node, expression: str, kind: str = "real") -> str:
-        return self._emit.let("bool" if node.op in COMPARISONS else kind, expression)
+        return self._emit.let(c_kind(node, kind), expression)
 
     def _value(self, node: Node, column: str) -> str:
         if node not in self._known:
             if node.free and node.shape == (1, 1):
                 self._known[node] = self._let(node, self._scalar(node))
+            elif node.free and node.args:
+                self._known[node] = self._computed(node, column)
             elif node.free:
-                is_iota = node.op == "iota"
-                self._known[node] = (
-                    self._let(node, column) if is_iota else self._computed(node, column)
-                )
+                self._known[node] = self._let(node, self._row if node.by_row else column)
             else:
                 place = (
                     "0" if size == 1 else i
@@ -113,5 +125,5 @@ class Loop:
         elif node.args:
             expression = OPERATIONS[node.op].format(*map(self._scalar, node.args))
         else:
-            expression = _literal(node.detail or 0.0)
+            expression = literal(node.detail or 0.0)
         return self._let(node, expression, "double")

@@ -27,7 +27,8 @@ def emit_product(block: Block, node: Node) -> None:
     width = tile.most_columns or node.shape[1]
     lanes = min(max(1 << (width - 1).bit_length(), FEWEST_LANES), MOST_LANES)
     slices, lane, own_slice = THREADS // lanes, f"thread % {lanes}", f"thread / {lanes}"
-    depth = node.args[0].shape[1] if node.by_row else "rows"
+    batch = "step.total" if node.args[0].timed else "rows"
+    depth = node.args[0].shape[1] if node.by_row else batch
     first, end = block.columns(node.shape[1])
     # A short tile repeats its last row, so that the inner loop has no branch.
     rows = [

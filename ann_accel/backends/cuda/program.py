@@ -19,13 +19,19 @@ from ann_accel.backends.cuda.layout import (
 from ann_accel.backends.cuda.loops import Loop
 from ann_accel.backends.cuda.products import emit_product
 from ann_accel.plan.graph import Node
+from ann_accel.plan.schedule import Kernel, sweeps
 
 REFRESH_BLOCKS = 128
 
+INFINITE = "#define INFINITE __longlong_as_double(0x7ff0000000000000LL)"
 _PRELUDE = """\
-#define INFINITE __longlong_as_double(0x7ff0000000000000LL)
-struct Step { long long start, count, position; double scalars[SCALARS]; };
-struct Call { const Step* steps; const long long* order; real* output; long long done; };
+struct Step { long long start, count, position, mark, total; double scalars[SCALARS]; };
+struct Call {
+  const Step* steps;
+  const long long *order, *bounds, *offsets, *places;
+  real* output;
+  long long done;
+};
 __device__ inline int lesser(int a, int b) { return a < b ? a : b; }
 __device__ inline unsigned short bfloat16(float x) {  // rounds to nearest, ties to even
   unsigned bits = __float_as_uint(x);
@@ -43,9 +49,10 @@ def c_type(dtype: np.dtype[Any]) -> str:
 class Program(NamedTuple):
     """Kernel `launch_i` is `layout.launches[i]`. All kernels take the same 64-bit arguments:
 
-    the addresses of the arena and of the `Call`, the arena's rows, a number of steps, and three
-    for each data array. `advance` counts that many steps as done, and the others work on the step
-    that is that far ahead. `refresh` derives the state's copies from the state.
+    the addresses of the arena and of the `Call`, the arena's rows and time steps, a number of
+    steps, and three for each data array. `advance` counts that many steps as done, and the others
+    work on the step that is that far ahead.
+    `refresh` derives the state's copies from the state.
     """
 
     layout: Layout
@@ -56,6 +63,7 @@ class Program(NamedTuple):
 def generate(signature: Signature, large: frozenset[int], narrow: bool) -> Program:
     layout, emit = Layout(plan_for(signature), signature.dtype, large, narrow), Writer()
     emit.line(f"typedef {c_type(signature.dtype)} real;")
+    emit.line(INFINITE)
     emit.line(_PRELUDE.replace("SCALARS", str(signature.n_scalars + 1)))  # C has no empty array.
     with _kernel(emit, "advance", signature):
         emit.line("((Call*)call_address)->done += ahead;")
@@ -70,7 +78,7 @@ def generate(signature: Signature, large: frozenset[int], narrow: bool) -> Progr
 
 @contextmanager
 def _kernel(emit: Writer, name: str, signature: Signature) -> Iterator[None]:
-    names = ["arena_address", "call_address", "capacity", "ahead"]
+    names = ["arena_address", "call_address", "capacity", "step_capacity", "ahead"]
     names += [f"data_{i}_{part}" for i in range(len(signature.sources)) for part in range(3)]
     bounds = f"__launch_bounds__({THREADS}, 2)"  # Aiming for more blocks spills registers.
     parameters = ", ".join(f"long long {name}" for name in names)
@@ -105,16 +113,34 @@ def _emit_launch(
         number = f"((int)blockIdx.x - {first})"
         limit = f"{number} < {piece.tiles(0)}" if piece.shape else f"{number} * {ROW_TILE} < rows"
         with emit.when(f"{number} >= 0 && {limit}"):
-            block = Block(emit, layout, _tile(emit, piece, number))
-            for kernel in piece.kernels:
-                if kernel.is_loop:
-                    Loop(block, kernel).emit()
-                elif (node := kernel.nodes[0]).op == "data":
-                    _emit_gather(block, node, sources[node.detail])
-                else:
-                    emit_product(block, node)
-                emit.synchronize()
+            tile = _tile(emit, piece, number)
+            for direction, kernels in sweeps(piece.kernels):
+                for part in _moments(emit, tile, direction) if direction else [tile]:
+                    _emit_tile(Block(emit, layout, part), kernels, sources)
         first += piece.tiles(0)
+
+
+def _emit_tile(block: Block, kernels: Sequence[Kernel], sources: Sequence[Source]) -> None:
+    for kernel in kernels:
+        if kernel.is_loop:
+            Loop(block, kernel).emit()
+        elif (node := kernel.nodes[0]).op == "data":
+            _emit_gather(block, node, sources[node.detail])
+        else:
+            emit_product(block, node)
+        block.emit.synchronize()
+
+
+def _moments(emit: Writer, tile: Tile, direction: int) -> Iterator[Tile]:
+    """Yield inside a loop over the time steps of a tile of sequences. The first is the longest."""
+    bounds = f"(call.bounds + call.order[step.start + {tile.first_row}])"
+    length = emit.let("int", f"{bounds}[1] - {bounds}[0]")
+    with emit.loop(0, length) as count:
+        time = emit.let("int", count if direction > 0 else f"{length} - 1 - {count}")
+        offsets = f"(call.offsets + step.mark + {time})"
+        first = emit.let("int", f"{offsets}[0] + {tile.first_row}")
+        rows = emit.let("int", f"lesser({offsets}[1] - {first}, {tile.height})")
+        yield tile._replace(first_row=first, height=rows, time=time, first_sequence=tile.first_row)
 
 
 def _tile(emit: Writer, piece: Piece, number: str) -> Tile:
@@ -129,10 +155,12 @@ def _tile(emit: Writer, piece: Piece, number: str) -> Tile:
 
 
 def _emit_gather(block: Block, node: Node, source: Source) -> None:
-    emit, row = block.emit, block.at(block.row)
+    emit, tile, row = block.emit, block.tile, block.at(block.row)
     parts = [f"data_{node.detail}_{part}" for part in range(3)]
-    position = f"step.start + {block.at(f'lesser({block.row}, {block.tile.height} - 1)')}"
+    position = f"step.start + {tile.position} + lesser({block.row}, {tile.height} - 1)"
     index = emit.let("long long", f"call.order ? call.order[{position}] : {position}")
+    if tile.time:
+        index = emit.let("long long", f"call.bounds[{index}] + {tile.time}")
     with block.each_element(source.width) as column:
         address = f"{parts[0]} + {index} * {parts[1]} + {column} * {parts[2]}"
         value = "0" if source.index_dtypes else f"*(const {c_type(source.dtype)}*)({address})"

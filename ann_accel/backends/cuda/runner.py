@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
@@ -10,20 +9,21 @@ import cupy
 import numpy as np
 from numpy.typing import NDArray
 
-from ann_accel.backends.compiled import CACHED_PROGRAMS, Signature, checked_steps, plan_for
-from ann_accel.backends.cuda import cublas
+from ann_accel.backends.compiled import (
+    Signature,
+    checked_steps,
+    heights_of,
+    plan_for,
+)
+from ann_accel.backends.cuda import cublas, device
 from ann_accel.backends.cuda.layout import THREADS, capacity, large_products
 from ann_accel.backends.cuda.program import REFRESH_BLOCKS, generate
 from ann_accel.backends.eager import Library
 from ann_accel.backends.interface import Job, Steps
-from ann_accel.plan.graph import ROWS, Node
+from ann_accel.backends.sequences import timetable
+from ann_accel.plan.graph import ROWS, STEPS, Node
 
 GRAPH_STEPS = (32, 1)  # the lengths of graph that a run is made of
-
-
-@lru_cache(CACHED_PROGRAMS)
-def _module(source: str) -> Any:
-    return cupy.RawModule(code=source)
 
 
 def _addresses(array: Any) -> list[int]:
@@ -39,7 +39,8 @@ class GraphRunner:
         self, library: Library, precision: str | None, job: Job, cleanup: ExitStack
     ) -> None:
         cleanup.callback(self.__dict__.clear)  # Frees the card's memory, whoever still holds us.
-        self._library, self._done = library, 0
+        self._library, self._done, self._heights = library, 0, heights_of(job)
+        self._bounds = library.upload(job.timeline.bounds) if job.timeline else None
         self._job = job = job._replace(data=[library.upload(array) for array in job.data])
         self._data = [number for array in job.data for number in _addresses(array)]
         signature = Signature.of(job)
@@ -53,14 +54,14 @@ class GraphRunner:
             "refresh",
             *(f"launch_{i}" for i, x in launches if not isinstance(x, Node)),
         ]
-        self._kernels = {name: _module(source).get_function(name) for name in names}
+        self._kernels = {name: device.module(source).get_function(name) for name in names}
         for kernel in self._kernels.values():
             kernel.compile()  # Nothing may load during a capture.
 
-        self._arena = cupy.empty(self._layout.end.start(job.max_rows), np.uint8)
+        self._arena = cupy.empty(self._layout.end.start(self._heights), np.uint8)
         state = [self._layout.buffers[node]["plain"] for node in self._layout.plan.state]
         self._offsets = [*(buffer.offset for buffer in state), self._layout.state_bytes]
-        self._call = cupy.empty(4, np.int64)
+        self._call = cupy.empty(7, np.int64)
         self._graphs: dict[tuple[int, int], Any] = {}
         self._in_use: list[Any] = []
         # Graphs are captured here, and replayed on the caller's stream with everything else.
@@ -76,7 +77,7 @@ class GraphRunner:
         arguments = (
             self._arena.data.ptr,
             self._call.data.ptr,
-            capacity(self._job.max_rows),
+            *map(capacity, self._heights.values()),
             ahead,
             *self._data,
         )
@@ -84,7 +85,7 @@ class GraphRunner:
 
     def _matrix(self, node: Node, form: str, rows: int, transposed: bool = False) -> cublas.Matrix:
         buffer, (height, width) = self._layout.buffers[node][form], node.shape
-        address = self._arena.data.ptr + buffer.start(self._job.max_rows)
+        address = self._arena.data.ptr + buffer.start(self._heights)
         return cublas.Matrix(
             address, rows if height == ROWS else height, width, buffer.stride, transposed
         )
@@ -116,12 +117,17 @@ class GraphRunner:
         return graph
 
     def run(self, steps: Steps) -> Any:
-        order, starts, counts, scalars = checked_steps(self._job, steps)
-        node, upload, ends = self._layout.plan.output, self._library.upload, counts.cumsum()
-        shape = (int(ends[-1]), node.shape[1]) if node.by_row else (len(starts),)
-        table = np.column_stack([starts, counts, ends - counts, scalars.view(np.int64), 0 * starts])
+        node, steps = self._layout.plan.output, checked_steps(self._job, steps)
+        steps, times = timetable(self._job.timeline, steps, self._heights[STEPS], node.timed)
+        (order, starts, counts, scalars), blank = steps, 0 * steps.starts
+        timing = (blank, blank) if times.totals is None else (times.marks, times.totals)
+        positions = counts.cumsum() - counts
+        table = np.column_stack([starts, counts, positions, *timing, scalars.view(np.int64), blank])
+        height = int((times.totals if node.timed else counts).sum())
+        shape = (height, node.shape[1]) if node.by_row else (len(starts),)
         output = cupy.empty(shape, self._layout.dtype)
-        self._in_use = [upload(table), None if order is None else upload(order), output]
+        arrays = (table, order, self._bounds, times.offsets, times.places, output)
+        self._in_use = [None if a is None else self._library.upload(a) for a in arrays]
         self._call.set(
             np.array([*(0 if a is None else a.data.ptr for a in self._in_use), 0], np.int64)
         )
@@ -154,7 +160,7 @@ class GraphRunner:
         for node, array in zip(self._layout.plan.state[:n], state, strict=False):
             self._within(image, 0, node)[...] = array
         self._arena[: len(image)].set(image)
-        self._arena[len(image) : self._offsets[-1]].fill(0)
+        self._arena[len(image) : self._offsets[len(state)]].fill(0)
         self._launch("refresh", REFRESH_BLOCKS)
 
     def read(self, part: slice) -> list[NDArray[Any]]:

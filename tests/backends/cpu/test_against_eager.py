@@ -30,6 +30,11 @@ def test_random_case(poisoned, target, seed):
     assert_matches_eager(*random_case(seed + 100 * target.vector_bytes))
 
 
+@pytest.mark.parametrize("seed", range(24))
+def test_random_sequences(poisoned, target, seed):
+    assert_matches_eager(*random_case(seed + 104 * target.vector_bytes, recurrent=True))
+
+
 @pytest.mark.parametrize(
     ("sizes", "batch"), [([2100, 1100, 3], 9), ([3, 70, 2100], 9), ([300, 400, 2], 2100)]
 )
@@ -38,9 +43,9 @@ def test_products_deeper_than_one_block(poisoned, sizes, batch):
 
 
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.parametrize("shards", [0, 5])
-def test_results_do_not_depend_on_the_threads(monkeypatch, poisoned, shards, seed):
-    job, steps = random_case(seed)
+@pytest.mark.parametrize(("shards", "recurrent"), [(0, False), (5, False), (0, True)])
+def test_results_do_not_depend_on_the_threads(monkeypatch, poisoned, shards, recurrent, seed):
+    job, steps = random_case(seed, recurrent=recurrent)
     monkeypatch.setattr(runner, "shards_for", lambda layout, rows: shards)
     assert_matches_eager(job, steps)
     outcomes = []

@@ -6,7 +6,8 @@ import pytest
 from ann_accel.backends.cpu import runner
 from ann_accel.backends.cpu.elementary import OPERATIONS
 from ann_accel.backends.interface import Job, Steps
-from ann_accel.plan.graph import COMPARISONS, ELEMENTWISE
+from ann_accel.plan import graph
+from ann_accel.plan.graph import COMPARISONS
 
 ULPS = 5
 SPECIAL = [0.0, -0.0, 1.0, -1.0, np.inf, -np.inf, np.nan]
@@ -42,7 +43,7 @@ def test_special_values(name):
 
 
 def test_every_recorded_operation_has_vector_code():
-    assert set(OPERATIONS) == ELEMENTWISE
+    assert set(OPERATIONS) == graph.OPERATIONS
 
 
 def test_subnormals_are_flushed_inside_only():

@@ -1,6 +1,7 @@
 """Generated CUDA code against eager NumPy, and through NVIDIA's own compiler."""
 
 import re
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -12,7 +13,8 @@ from ann_accel.backends import select
 from ann_accel.backends.compiled import Signature, plan_for
 from ann_accel.backends.cuda import layout, loops, program
 from ann_accel.backends.interface import Job, Steps
-from ann_accel.plan.graph import ELEMENTWISE, Node
+from ann_accel.core.steps import Prepared
+from ann_accel.plan.graph import OPERATIONS, Node
 
 
 def assert_matches_eager(job, steps, precision=None, tolerance=None):
@@ -29,6 +31,15 @@ def all_large(monkeypatch):
 @pytest.mark.parametrize("seed", range(24))
 def test_staged_step(gpu, seed):
     assert_matches_eager(*random_case(seed))
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_sequences(gpu, seed):
+    assert_matches_eager(*random_case(seed, recurrent=True))
+
+
+def test_sequences_too_wide_for_shared_memory(gpu):
+    assert_matches_eager(*random_case(0, [3, 600, 2], 6, "d", recurrent=True))
 
 
 @pytest.mark.parametrize("seed", range(24, 40))
@@ -64,19 +75,24 @@ def generated(job, precision=None):
 
 
 def test_small_networks_take_three_launches_and_large_ones_use_the_library():
-    small, large = (
-        generated(random_case(0, s, 200, "f")[0]) for s in ([64, 100, 10], [784, 1024, 10])
-    )
+    def unclipped(sizes):
+        job, _ = random_case(0, sizes, 200, "f")
+        if isinstance(job.function, Prepared):
+            job = job._replace(function=job.function.step, state=job.state[:-3])
+        return job._replace(function=replace(job.function, clips=False))
+
+    small, large = (generated(unclipped(s)) for s in ([64, 100, 10], [784, 1024, 10]))
     assert [isinstance(launch, Node) for launch in small.layout.launches] == [False] * 3
     assert {node.detail for node in large.layout.library} == {"ab", "aTb"}
 
 
 def test_every_recorded_operation_has_cuda_code():
-    assert set(loops.OPERATIONS) == ELEMENTWISE
+    assert set(loops.OPERATIONS) == OPERATIONS
 
 
 HEADLINE = [([64, 100, 10], 200), ([784, 256, 128, 10], 128), ([784, 1024, 1024, 10], 1024)]
 CASES = [partial(random_case, seed) for seed in range(12)]
+CASES += [partial(random_case, seed, recurrent=True) for seed in range(4)]
 CASES += [partial(random_case, 0, sizes, batch, "f") for sizes, batch in HEADLINE]
 
 

@@ -63,7 +63,7 @@ class RawModule:
 
     def get_function(self, name):
         def run(blocks, threads, arguments):
-            padded = (ctypes.c_int64 * 13)(*arguments)
+            padded = (ctypes.c_int64 * 14)(*arguments)
             with _one_kernel_at_a_time:
                 diverged = self.library.launch(self.library[name], blocks, threads, padded)
             assert not diverged, "only some of a block's threads reached a barrier"

@@ -31,7 +31,7 @@ __attribute__((noinline)) void yield() {
 
 void thread() {
   for (yield();; finished++, yield())
-    kernel(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10], a[11], a[12]);
+    kernel(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10], a[11], a[12], a[13]);
 }
 
 __attribute__((noinline)) void start(int number) {
@@ -50,6 +50,7 @@ __attribute__((noinline)) void run(int number) {
 }  // namespace host
 
 #define __syncthreads host::yield
+__shared__ char never_empty;
 extern char __start_block_memory[], __stop_block_memory[];
 
 // Returns 1 if only some of a block's threads reached a barrier.

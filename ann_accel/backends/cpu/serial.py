@@ -1,0 +1,173 @@
+"""Native code for jobs that take one row at a time. It runs on the calling thread."""
+
+import ctypes
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numpy.typing import NDArray
+
+from ann_accel.backends.compiled import CACHED_PROGRAMS
+from ann_accel.backends.cpu import elementary
+from ann_accel.backends.cpu.emit import (
+    BYTE,
+    DOUBLE,
+    INT,
+    POINTER,
+    Function,
+    Pointer,
+    Value,
+    type_of,
+)
+from ann_accel.backends.cpu.layout import LINE_BYTES
+from ann_accel.backends.cpu.loops import SUM, across_lanes
+from ann_accel.backends.cpu.target import LOCK, MachineCode, Target, host
+from ann_accel.backends.cpu.transfers import converted
+from ann_accel.backends.serial import NativeRunner, Signature, Table
+from ann_accel.plan import serial
+from ann_accel.plan.graph import Node
+
+ROWS_AHEAD = 8  # that are prefetched, since one row's work is shorter than a trip to memory
+PREFETCHED_BYTES = 1024
+
+
+class _Machine:
+    """Emits the loop over rows and groups of units. The second argument has room for one row."""
+
+    def __init__(self, emit: Function, signature: Signature) -> None:
+        self._emit, self._signature, self._lanes = emit, signature, signature.lanes
+        self._vector = ir.VectorType(DOUBLE, signature.lanes)
+        table, self._scratch = Pointer(emit.arguments[0], INT), Pointer(emit.arguments[1], DOUBLE)
+        words = [(table + i).load() for i in range(len(Table._fields) + 3 * len(signature.sources))]
+        self._table: Any = Table._make(words[: len(Table._fields)])
+        self._parts = [words[i : i + 3] for i in range(len(Table._fields), len(words), 3)]
+
+    def _array(self, address: Value, element: ir.Type) -> Pointer:
+        return Pointer(address.wrap(self._emit.builder.inttoptr(address.ir, POINTER)), element)
+
+    def emit(self, stores: Sequence[Node]) -> None:
+        emit, table, shapes = self._emit, self._table, self._signature.shapes
+        rows = self._array(table.rows, INT)
+        with emit.loop(0, table.n_steps) as step:
+            self._prefetch((rows + (step + ROWS_AHEAD).at_most(table.n_steps - 1)).load())
+            self._row = (rows + step).load()
+            self._scalars = self._array(table.scalars, DOUBLE) + step * shapes.scalars
+            if self._signature.by_column:
+                self._copy_row()
+            with emit.loop(0, table.groups) as self._group:
+                serial.emit_unit(stores, self)
+
+    def _span(self, row: Value) -> list[Value]:
+        indptr = self._array(self._parts[0][1], type_of(self._signature.sources[0].index_dtypes[0]))
+        return [(indptr + row + end).load().convert("sext", INT) for end in (0, 1)]
+
+    def _prefetch(self, row: Value) -> None:
+        for i, source in enumerate(self._signature.sources):
+            address, row_stride, indices = self._parts[i]
+            if source.index_dtypes:
+                first, last = self._span(row)
+                arrays = [
+                    (address, source.dtype.itemsize),
+                    (indices, source.index_dtypes[1].itemsize),
+                ]
+                spans = [(a + first * size, (last - first) * size) for a, size in arrays]
+            else:
+                columns = self._emit.value(0 if i else self._table.columns)
+                spans = [(address + row * row_stride, columns * source.dtype.itemsize)]
+            for start, size in spans:
+                end = size.at_most(PREFETCHED_BYTES) + LINE_BYTES
+                with self._emit.loop(0, end, LINE_BYTES) as offset:
+                    (self._array(start, BYTE) + offset).prefetch()
+
+    def _number(self, index: int, column: Any, lanes: int | None = None) -> Value:
+        """Read from the current row of a dense data array."""
+        dtype, (address, row, stride) = self._signature.sources[index].dtype, self._parts[index]
+        place = self._array(address + self._row * row + stride * column, type_of(dtype))
+        return converted(place.load(lanes), dtype, DOUBLE)
+
+    def _copy_row(self) -> None:
+        """Convert the row once for all units, and end it in zeros up to a whole vector."""
+        columns, whole = self._table.columns, 0
+        if self._signature.sources[0].adjacent:
+            whole = columns - columns % self._lanes
+            with self._emit.loop(0, whole, self._lanes) as column:
+                (self._scratch + column).store(self._number(0, column, self._lanes))
+        with self._emit.loop(whole, columns) as column:
+            (self._scratch + column).store(self._number(0, column))
+
+    @contextmanager
+    def entries(self) -> Iterator[tuple[Value, Value]]:
+        """Yield each entry's column and value."""
+        if self._signature.by_column:
+            with self._emit.loop(0, self._table.columns, self._lanes) as column:
+                yield column, (self._scratch + column).load(self._lanes)
+            return
+        (data, _, indices), source = self._parts[0], self._signature.sources[0]
+        with self._emit.loop(*self._span(self._row)) as entry:
+            column = (self._array(indices, type_of(source.index_dtypes[1])) + entry).load()
+            number = (self._array(data, type_of(source.dtype)) + entry).load()
+            value = converted(number, source.dtype, DOUBLE).splat(self._lanes)
+            yield column.convert("sext", INT) * self._table.column_stride, value
+
+    def _state(self, index: int, entry: Any) -> Pointer:
+        table, shapes = self._table, self._signature.shapes
+        if index < shapes.wide:
+            offset = table.array_stride * index + table.group_stride * self._group
+            return self._array(table.wide, DOUBLE) + offset + entry[0]
+        vector = self._group * shapes.narrow + (index - shapes.wide)
+        return self._array(table.narrow, DOUBLE) + vector * self._lanes
+
+    def load(self, node: Node, entry: Any) -> Value:
+        if node.op == "state":
+            return self._state(node.detail, entry).load(self._lanes)
+        if node.op == "data":
+            return self._number(node.detail, 0).splat(self._lanes) if node.detail else entry[1]
+        if node.op == "scalar":
+            return (self._scalars + node.detail).load().splat(self._lanes)
+        return self._emit.value(node.detail, self._vector)
+
+    def apply(self, node: Node, args: Sequence[Value]) -> Value:
+        return elementary.OPERATIONS[node.op](*args)
+
+    def store(self, node: Node, entry: Any, value: Value) -> None:
+        self._state(node.detail, entry).store(value)
+
+    def new_sum(self) -> Pointer:
+        return self._emit.variable(self._emit.value(0.0, self._vector))
+
+    def add(self, total: Pointer, term: Value) -> None:
+        total.store(total.load() + term)
+
+    def finish(self, total: Pointer) -> Value:
+        return across_lanes(total.load(), SUM, self._lanes if self._signature.by_column else 1)
+
+
+def generate(signature: Signature) -> ir.Module:
+    module = ir.Module()
+    with Function(module, "run", [POINTER, POINTER]) as emit:
+        _Machine(emit, signature).emit(serial.trace(signature.function, signature.shapes))
+    return module
+
+
+@lru_cache(CACHED_PROGRAMS)
+def _compiled(signature: Signature, target: Target) -> tuple[Any, MachineCode]:
+    with LOCK:
+        code = MachineCode(target, generate(signature))
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(code.address("run")), code
+
+
+class Runner(NativeRunner):
+    def _vectors(self, units: int, sparse: bool) -> tuple[int, bool]:
+        lanes = host().vector_bytes // 8
+        return (min(lanes, 1 << (units - 1).bit_length()), False) if sparse else (lanes, True)
+
+    def _address(self, array: Any) -> int:
+        return array.ctypes.data
+
+    def _call(self, signature: Signature, table: NDArray[np.int64]) -> None:
+        function, _keep_alive = _compiled(signature, host())
+        scratch = np.zeros(self._wide.shape[2] if signature.by_column else 0)
+        function(table.ctypes.data, scratch.ctypes.data)

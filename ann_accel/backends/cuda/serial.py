@@ -1,0 +1,116 @@
+"""CUDA code for jobs that take one row at a time: a thread for each unit, through all the rows."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ann_accel.backends.compiled import CACHED_PROGRAMS, ceil_divide
+from ann_accel.backends.cuda import device
+from ann_accel.backends.cuda.blocks import Writer
+from ann_accel.backends.cuda.loops import OPERATIONS, c_kind, literal
+from ann_accel.backends.cuda.program import INFINITE, c_type
+from ann_accel.backends.serial import NativeRunner, Signature, Table
+from ann_accel.plan import serial
+from ann_accel.plan.graph import Node
+
+THREADS = 32
+
+
+class _Machine:
+    def __init__(self, emit: Writer, signature: Signature) -> None:
+        self._emit, self._signature = emit, signature
+
+    def emit(self, stores: Sequence[Node]) -> None:
+        emit = self._emit
+        emit.line("const long long* const table = (const long long*)table_address;")
+        for i, name in enumerate(Table._fields):
+            emit.line(f"const long long {name} = table[{i}];")
+        emit.line(f"const long long group = (long long)blockIdx.x * {THREADS} + threadIdx.x;")
+        with emit.when("group < groups"), emit.loop(0, "n_steps") as self._step:
+            self._row = emit.let("long long", f"((const long long*)rows)[{self._step}]")
+            serial.emit_unit(stores, self)
+
+    def _parts(self, index: int) -> list[str]:
+        return [f"table[{len(Table._fields) + 3 * index + part}]" for part in range(3)]
+
+    def _number(self, index: int, column: str) -> str:
+        (address, row, stride), source = self._parts(index), self._signature.sources[index]
+        place = f"{address} + {self._row} * {row} + {column} * {stride}"
+        return f"*(const {c_type(source.dtype)}*)({place})"
+
+    @contextmanager
+    def entries(self) -> Iterator[tuple[str, str]]:
+        """Yield each entry's column and value."""
+        source = self._signature.sources[0]
+        if not source.index_dtypes:
+            with self._emit.loop(0, "columns") as column:
+                yield column, self._number(0, column)
+            return
+        types = zip(map(c_type, (source.dtype, *source.index_dtypes)), self._parts(0), strict=True)
+        values, starts, columns = (f"((const {kind}*){part})" for kind, part in types)
+        first = self._emit.let("long long", f"{starts}[{self._row}]")
+        with self._emit.loop(0, f"{starts}[{self._row} + 1] - {first}") as entry:
+            yield f"{columns}[{first} + {entry}]", f"{values}[{first} + {entry}]"
+
+    def _state(self, index: int, entry: Any) -> str:
+        wide, narrow, *_ = self._signature.shapes
+        if index < wide:
+            offset = f"{index} * array_stride + group * group_stride + {entry[0]} * column_stride"
+            return f"((double*)wide)[{offset}]"
+        return f"((double*)narrow)[group * {narrow} + {index - wide}]"
+
+    def load(self, node: Node, entry: Any) -> str:
+        if node.op == "state":
+            expression = self._state(node.detail, entry)
+        elif node.op == "data":
+            expression = self._number(node.detail, "0") if node.detail else entry[1]
+        elif node.op == "scalar":
+            place = f"(long long){self._step} * {self._signature.shapes.scalars} + {node.detail}"
+            expression = f"((const double*)scalars)[{place}]"
+        else:
+            expression = literal(node.detail)
+        return self._emit.let("double", expression)
+
+    def apply(self, node: Node, args: Sequence[str]) -> str:
+        return self._emit.let(c_kind(node, "double"), OPERATIONS[node.op].format(*args))
+
+    def store(self, node: Node, entry: Any, value: str) -> None:
+        self._emit.line(f"{self._state(node.detail, entry)} = {value};")
+
+    def new_sum(self) -> str:
+        return self._emit.let("double", 0)
+
+    def add(self, total: str, term: str) -> None:
+        self._emit.line(f"{total} += {term};")
+
+    def finish(self, total: str) -> str:
+        return total
+
+
+@lru_cache(CACHED_PROGRAMS)
+def generate(signature: Signature) -> str:
+    emit = Writer()
+    emit.line(INFINITE)
+    with emit.scope('extern "C" __global__ void run(long long table_address)'):
+        _Machine(emit, signature).emit(serial.trace(signature.function, signature.shapes))
+    return "\n".join(emit.lines) + "\n"
+
+
+class Runner(NativeRunner):
+    def _vectors(self, units: int, sparse: bool) -> tuple[int, bool]:
+        return 1, False
+
+    def _address(self, array: Any) -> int:
+        return array.data.ptr
+
+    def _call(self, signature: Signature, table: NDArray[np.int64]) -> None:
+        self._in_use.append(uploaded := self._library.upload(table))
+        kernel, blocks = (
+            device.module(generate(signature)).get_function("run"),
+            self._narrow.shape[0],
+        )
+        kernel((ceil_divide(blocks, THREADS),), (THREADS,), (np.int64(uploaded.data.ptr),))

@@ -1,0 +1,104 @@
+"""How every backend lays out a batch of sequences, with no padding.
+
+The sequences are sorted from the longest to the shortest, and their steps are packed time after
+time. Those that are still running at any time are then the first few.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ann_accel.backends.interface import Steps, Timeline
+
+Indices = NDArray[np.int64]
+
+
+class Timetable(NamedTuple):
+    """Where the packed rows of each step lie. Without sequences, every entry is None."""
+
+    bounds: Any = None
+    offsets: Any = None  # for each step: the first packed row of each time, and then their total
+    marks: Any = None  # where each step's offsets start
+    totals: Any = None  # each step's packed rows
+    places: Any = None  # for each entry of the row order, its first row of the output
+
+
+def _before(sizes: Indices) -> Indices:
+    return sizes.cumsum() - sizes
+
+
+def timetable(
+    timeline: Timeline | None, steps: Steps, most_steps: float, stepwise_output: bool
+) -> tuple[Steps, Timetable]:
+    """Return the steps with their sequences sorted, and their timetable."""
+    if not timeline:
+        return steps, Timetable()
+    order, starts, counts, scalars = steps
+    positions, step = _before(counts), np.repeat(np.arange(len(counts)), counts)
+    rows = np.arange(len(step)) + (starts - positions)[step]
+    rows = rows if order is None else order[rows]
+    lengths = timeline.bounds[rows + 1] - timeline.bounds[rows]
+    rank = np.argsort(step * (lengths.max() + 1) - lengths, kind="stable")
+    totals, entries = np.add.reduceat(lengths, positions), lengths[rank[positions]] + 1
+    if totals.max() > most_steps:
+        raise IndexError("The steps do not fit the job's data.")
+    marks = _before(entries)
+    changes = -np.bincount(marks[step] + lengths)
+    changes[marks] += counts
+    offsets = _before(changes.cumsum()) - np.repeat(_before(totals), entries)
+    places = _before(lengths)[rank] if stepwise_output else rank
+    sorted_steps = Steps(rows[rank], positions, counts, scalars)
+    return sorted_steps, Timetable(timeline.bounds, offsets, marks, totals, places)
+
+
+class Packed:
+    """An array namespace, with `scan` over one batch of sequences, for eager execution."""
+
+    def __init__(self, xp: Any, bounds: Indices, rows: Indices | slice) -> None:
+        rows = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
+        lengths = bounds[rows + 1] - bounds[rows]
+        self._xp, self._rank = xp, np.argsort(-lengths, kind="stable")
+        running = len(rows) - np.bincount(lengths).cumsum()
+        offsets = _before(running)
+        time = np.repeat(np.arange(len(running)), running)
+        self._sequence = self._rank[np.arange(len(time)) - offsets[time]]
+        self._spans = list(pairwise(offsets.tolist()))
+        self.sequence_rows, self.step_rows = rows[self._rank], bounds[rows[self._sequence]] + time
+
+    def __getattr__(self, name: str) -> Any:
+        return vars(self).setdefault(name, getattr(self._xp, name))
+
+    def unpacking(self, height: int) -> Indices:
+        """Return the rows that put a value of this height back in the caller's order."""
+        return np.argsort(self._sequence[:height], kind="stable")
+
+    def scan(
+        self,
+        step: Callable[..., Any],
+        start: Sequence[Any],
+        inputs: Sequence[Sequence[Any]],
+        reverse: bool = False,
+    ) -> tuple[list[Any], list[list[Any]]]:
+        """Call `carried, outputs = step(carried, *inputs)` at each time of each sequence.
+
+        `start` has a row for each sequence, or a width that stands for zeros. The inputs and
+        outputs are lists of lists of packed arrays, and `step` sees one time's rows of each.
+        Return what each sequence carries after its own last step, and the outputs.
+        """
+        xp, height, like = self._xp, len(self._rank), next(a for group in inputs for a in group)
+        kind = {"dtype": like.dtype, "device": like.device}
+        carried = [xp.zeros((height, a), **kind) if isinstance(a, int) else a for a in start]
+        direction, history = -1 if reverse else 1, []
+        for first, last in self._spans[::direction]:
+            count = last - first
+            now = ([array[first:last, :] for array in group] for group in inputs)
+            new, outputs = step([array[:count, :] for array in carried], *now)
+            if count < height:
+                new = [xp.concat([a, b[count:, :]]) for a, b in zip(new, carried, strict=True)]
+            carried = new
+            history.append(outputs)
+        groups = zip(*history[::direction], strict=True)
+        return carried, [[xp.concat(a) for a in zip(*group, strict=True)] for group in groups]

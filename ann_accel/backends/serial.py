@@ -1,0 +1,167 @@
+"""Jobs that take one row at a time, in float64, for rules that update after every sample.
+
+The function maps (xp, wide, narrow, data, scalars) to the new wide and narrow state. Each unit
+has a row of both. Wide arrays have a column for each column of the first data array, and narrow
+ones have one column, as do the other data arrays. A sparse row is cut down to its stored entries,
+and the wide state to those columns. Columns of zeros may be added to both, and must stay zero.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ann_accel.backends.compiled import Source, ceil_divide
+from ann_accel.backends.eager import Library
+from ann_accel.plan.serial import Shapes
+
+Floats = NDArray[np.float64]
+
+
+class SerialJob(NamedTuple):
+    function: Callable[..., tuple[Sequence[Any], Sequence[Any]]]
+    data: Sequence[Any]  # of which the first may be a CSR matrix without duplicates
+
+
+class EagerRunner:
+    def __init__(self, library: Library, job: SerialJob) -> None:
+        self._library, self._function = library, job.function
+        X, *others = job.data
+        self._indptr = getattr(X, "indptr", None)
+        if self._indptr is not None:
+            self._indices, X = library.upload(X.indices), X.data[None]
+        self._X, self._others = library.upload(X), [library.upload(a) for a in others]
+
+    def write(self, wide: Floats, narrow: Floats) -> None:
+        """Set the state, from arrays of shape (count, units, columns) and (count, units, 1)."""
+        self._wide, self._narrow = (
+            [*map(self._library.upload, np.array(a))] for a in (wide, narrow)
+        )
+
+    def read(self) -> tuple[Floats, Floats]:
+        wide, narrow = ([*map(self._library.download, a)] for a in (self._wide, self._narrow))
+        return np.array(wide), np.array(narrow)
+
+    def run(self, rows: NDArray[np.int64], scalars: Floats) -> None:
+        xp = self._library.xp
+        for i, numbers in zip(rows.tolist(), scalars.tolist(), strict=True):
+            if self._indptr is None:
+                x, wide = self._X[i : i + 1, :], self._wide
+            else:
+                entries = slice(*self._indptr[i : i + 2].tolist())
+                x, columns = self._X[:, entries], self._indices[entries]
+                wide = [array[:, columns] for array in self._wide]
+            data = [xp.astype(a, xp.float64) for a in (x, *(a[i : i + 1, :] for a in self._others))]
+            wide, self._narrow = map(list, self._function(xp, wide, self._narrow, data, numbers))
+            if self._indptr is None:
+                self._wide = wide
+            else:
+                for array, part in zip(self._wide, wide, strict=True):
+                    array[:, columns] = part
+
+
+class Signature(NamedTuple):
+    """What native code depends on. The numbers of units and of columns are not among it."""
+
+    function: Callable[..., Any]
+    shapes: Shapes
+    sources: tuple[Source, ...]
+    lanes: int
+    by_column: bool  # whether the lanes are one unit's columns, or one column's units
+
+
+class Table(NamedTuple):
+    """What a native call is given, as 64-bit integers. Three more follow for each data array.
+
+    Units come in groups that share a vector. Wide array i of group g has its column c at
+    wide[i * array_stride + g * group_stride + c * column_stride]. Narrow array i has its vector
+    at narrow[(g * count + i) * lanes].
+    """
+
+    n_steps: int
+    rows: int
+    scalars: int
+    wide: int
+    narrow: int
+    groups: int
+    columns: int
+    array_stride: int
+    group_stride: int
+    column_stride: int
+
+
+class NativeRunner:
+    """Lays out the state and the table for compiled code. Each backend supplies the rest."""
+
+    def __init__(self, library: Library, job: SerialJob) -> None:
+        self._library, self._function = library, job.function
+        self._data = [library.upload(array) for array in job.data]
+
+    def _vectors(self, units: int, sparse: bool) -> tuple[int, bool]:
+        """Return a `Signature`'s lanes and by_column."""
+        raise NotImplementedError
+
+    def _address(self, array: Any) -> int:
+        raise NotImplementedError
+
+    def _call(self, signature: Signature, table: NDArray[np.int64]) -> None:
+        raise NotImplementedError
+
+    def write(self, wide: Floats, narrow: Floats) -> None:
+        n, units, columns = self._shape = wide.shape
+        if narrow.shape[1:] != (units, 1) or columns != self._data[0].shape[1]:
+            raise IndexError("The state does not fit the job's data.")
+        lanes, by_column = self._vectors(units, hasattr(self._data[0], "indptr"))
+        self._lanes, self._by_column = lanes, by_column
+        if by_column:
+            packed = np.zeros((n, units, ceil_divide(columns, lanes) * lanes))
+            packed[..., :columns] = wide
+            self._strides = (packed[0].size, packed.shape[2], 1)
+            vectors = narrow.repeat(lanes, axis=2)
+        else:
+            room = ceil_divide(units, lanes) * lanes
+            packed, vectors = np.zeros((columns, n, room)), np.zeros((len(narrow), room))
+            packed[..., :units], vectors[:, :units] = wide.transpose(2, 0, 1), narrow[..., 0]
+            self._strides = (room, lanes, n * room)
+        vectors = vectors.reshape(len(narrow), -1, lanes).transpose(1, 0, 2).copy()
+        self._wide, self._narrow = self._library.upload(packed), self._library.upload(vectors)
+
+    def read(self) -> tuple[Floats, Floats]:
+        _, units, columns = self._shape
+        packed, vectors = (self._library.download(a) for a in (self._wide, self._narrow))
+        vectors = vectors.transpose(1, 0, 2)
+        if self._by_column:
+            return packed[..., :columns].copy(), vectors[..., :1].copy()
+        narrow = vectors.reshape(len(vectors), -1, 1)[:, :units]
+        return packed[..., :units].transpose(1, 2, 0).copy(), narrow.copy()
+
+    def run(self, rows: NDArray[np.int64], scalars: Floats) -> None:
+        rows, scalars = np.ascontiguousarray(rows, np.int64), np.ascontiguousarray(scalars, float)
+        n_rows = min(array.shape[0] for array in self._data)
+        if rows.view(np.uint64).max() >= n_rows or len(rows) != len(scalars):
+            raise IndexError("The steps do not fit the job's data.")
+        self._in_use = [*map(self._library.upload, (rows, scalars)), self._wide, self._narrow]
+        groups, n_narrow, _ = self._narrow.shape
+        addresses = map(self._address, self._in_use)
+        table = [*Table._make((len(rows), *addresses, groups, self._shape[2], *self._strides))]
+        for array in self._data:
+            if hasattr(array, "indptr"):
+                table += map(self._address, (array.data, array.indptr, array.indices))
+            else:
+                table += self._address(array), *array.strides
+        shapes = Shapes(self._shape[0], n_narrow, len(self._data), scalars.shape[1])
+        sources = tuple(Source.of(array)._replace(width=0) for array in self._data)
+        signature = Signature(self._function, shapes, sources, self._lanes, self._by_column)
+        self._call(signature, np.array(table, np.int64))
+
+
+@contextmanager
+def load(library: Library, kind: Callable[..., Any], job: SerialJob) -> Iterator[Any]:
+    with library.scope(), np.errstate(all="ignore"):
+        runner = kind(library, job)
+        try:
+            yield runner
+        finally:
+            runner.__dict__.clear()  # Frees a card's memory, whoever still holds the runner.

@@ -1,0 +1,77 @@
+"""Rosenblatt's rule, for one sample. Each unit has a row, and tells one class from the rest.
+
+The sample may be cut down to its stored entries, and the weights to those columns. The weights
+are therefore kept as w = scale * v, so that an L2 penalty changes one number instead of them all.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ann_accel.core import Array, Namespace
+
+Arrays = Sequence[Array]
+
+
+class Units(NamedTuple):
+    """A column each."""
+
+    bias: Array
+    label: Array  # the number of the unit's class
+    inside: Array  # the weight of that class's samples
+    outside: Array  # and of the others
+    cost: Array  # a running sum
+    mistakes: Array  # a running count
+    squares: Array  # sum(v²) and sum(|v|), over the entries that the last mistake changed
+    sizes: Array
+
+
+class Rates(NamedTuple):
+    rate: Any
+    bias_rate: Any
+    l2: Any  # the strength of each penalty
+    l1: Any
+    scale: Any  # before this sample
+    next_scale: Any
+    owed: Any  # what the L1 penalty would have taken from a weight by now, had none reached zero
+
+
+def norms(xp: Namespace, v: Array) -> tuple[Array, Array]:
+    return xp.sum(v * v, axis=1, keepdims=True), xp.sum(xp.abs(v), axis=1, keepdims=True)
+
+
+def truncated(xp: Namespace, v: Array, paid: Array, owed: Any, scale: Any) -> tuple[Array, Array]:
+    """Tsuruoka, Tsujii and Ananiadou's cumulative L1 penalty, which never crosses zero."""
+    down = xp.maximum(v - (owed + paid) * (1.0 / scale), 0.0)
+    up = xp.minimum(v + (owed - paid) * (1.0 / scale), 0.0)
+    new = xp.where(v > 0.0, down, xp.where(v < 0.0, up, v))
+    return new, paid + scale * (new - v)
+
+
+@dataclass(frozen=True)
+class Learn:
+    """Maps (xp, [v] or [v, L1 paid], units, [x, y] or [x, y, weight], rates) to the new state."""
+
+    penalized: bool
+
+    def __call__(
+        self, xp: Namespace, wide: Arrays, narrow: Arrays, data: Arrays, scalars: Sequence[float]
+    ) -> tuple[Arrays, Arrays]:
+        (v, *paid), units, (x, y, *weight), at = wide, Units(*narrow), data, Rates(*scalars)
+        inside = y == units.label
+        target = 2.0 * xp.astype(inside, v.dtype) - 1.0
+        margin = target * (at.scale * xp.sum(v * x, axis=1, keepdims=True) + units.bias)
+        wrong = xp.astype(margin <= 0.0, v.dtype)
+        importance = xp.where(inside, units.inside, units.outside)
+        importance = importance * weight[0] if weight else importance
+        step = wrong * target * at.rate * importance
+        v = v + step * (1.0 / at.next_scale) * x
+
+        cost, kept = units.cost - wrong * margin, units[-2:]
+        if self.penalized:
+            cost = cost + at.scale * (0.5 * at.l2 * at.scale * units.squares + at.l1 * units.sizes)
+            pairs = zip(norms(xp, v), kept, strict=True)
+            kept = tuple(xp.where(step != 0.0, new, old) for new, old in pairs)
+        wide = truncated(xp, v, paid[0], at.owed, at.next_scale) if paid else [v]
+        bias, mistakes = units.bias + at.bias_rate * step, units.mistakes + wrong
+        return wide, Units(bias, *units[1:4], cost, mistakes, *kept)

@@ -1,0 +1,114 @@
+"""Sequences, to one matrix of all their time steps and the bounds between them."""
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ann_accel.data.matrices import as_numbers, refuse_masked
+from ann_accel.data.resident import adopted, is_resident, own_device, to_host
+
+Bounds = NDArray[np.int64]
+
+_FORMS = (
+    "a 3-D array of shape (sequences, steps, features), or a list of (steps, features) arrays. "
+    "Give sequences of single numbers a last axis, as in X[:, :, None]"
+)
+
+
+def is_block(X: Any) -> bool:
+    """Tell a 3-D array from a list of sequences."""
+    return getattr(X, "ndim", None) == 3
+
+
+def _is_list(values: Any) -> bool:
+    objects = getattr(values, "ndim", None) == 1 and getattr(values, "dtype", None) == "O"
+    return isinstance(values, list | tuple) or objects
+
+
+def as_sequences(X: Any, name: str, resident: bool) -> tuple[Any, Bounds, Any]:
+    """Return the steps as `as_numbers` would, their bounds, and the first sequence as given."""
+    if is_block(X):
+        X = adopted(X) if resident else to_host(X)
+        X = X if is_resident(X) else np.asanyarray(X)
+        if not X.size:
+            raise ValueError(f"{name} is empty: it has shape {X.shape}.")
+        with own_device(X):
+            steps = as_numbers(X.reshape(-1, X.shape[2]), name, resident)
+        return steps, np.arange(len(X) + 1) * X.shape[1], X[0]
+    if not (_is_list(X) and len(X)):
+        raise ValueError(f"{name} must be {_FORMS}. It is {_described(X)}.")
+    given, arrays = list(X), []
+    for i, sequence in enumerate(given):
+        plain = type(sequence) is np.ndarray and sequence.dtype.kind in "fiub"
+        if len(shape := np.shape(sequence)) != 2:
+            raise ValueError(f"{name} must be {_FORMS}. Its item {i} is {_described(sequence)}.")
+        if not shape[0]:
+            raise ValueError(f"Sequence {i} of {name} has no steps.")
+        arrays.append(sequence if plain else as_numbers(sequence, f"{name}[{i}]"))
+        if hasattr(arrays[-1], "nnz"):
+            raise ValueError(f"Sequence {i} of {name} is sparse. Recurrent networks need arrays.")
+        if shape[1] != arrays[0].shape[1] or _names(sequence) != _names(given[0]):
+            own, first = (_names(given[j]) or arrays[j].shape[1] for j in (i, 0))
+            raise ValueError(
+                f"Sequence {i} of {name} has {own} columns, but the first has {first}."
+            )
+    bounds = np.cumsum([0, *map(len, arrays)])
+    return as_numbers(np.concatenate(arrays), name), bounds, given[0]
+
+
+def _names(sequence: Any) -> list[Any]:
+    return list(getattr(sequence, "column_names", None) or getattr(sequence, "columns", ()))
+
+
+def _described(values: Any) -> str:
+    shape = getattr(values, "shape", None)
+    return f"a {type(values).__name__}" + ("" if shape is None else f" of shape {tuple(shape)}")
+
+
+def _lengths(values: Any) -> list[int] | None:
+    """Return the length of each item, or None if the items are single values."""
+    if not _is_list(values):
+        shape: Any = getattr(values, "shape", ())
+        return [shape[1]] * shape[0] if len(shape) > 1 and not hasattr(values, "nnz") else None
+    nested = all(hasattr(item, "__len__") and not isinstance(item, str | bytes) for item in values)
+    return [len(item) for item in values] if nested else None
+
+
+def has_steps(values: Any, bounds: Bounds) -> bool:
+    """Tell whether targets or weights look as if they had an entry for each time step."""
+    if (lengths := _lengths(values)) is None:
+        return False
+    fits = lengths == np.diff(bounds).tolist() and max(lengths) > 1
+    return fits or len(set(lengths)) > 1 or is_block(values) or np.ndim(to_host(values)) > 2
+
+
+def joined(values: Any, bounds: Bounds, name: str) -> Any:
+    """Return values for each step of each sequence as one array, with a row for each step."""
+    lengths, expected = _lengths(values := to_host(values)), np.diff(bounds).tolist()
+    if lengths is None or len(lengths) != len(expected):
+        raise ValueError(
+            f"{name} must have an entry for each step of {len(expected)} sequences, but it is "
+            f"{_described(values) if lengths is None else f'{len(lengths)} long'}."
+        )
+    for i, (own, steps) in enumerate(zip(lengths, expected, strict=True)):
+        if own != steps:
+            raise ValueError(
+                f"Sequence {i} has {steps} steps, but {name} has {own} entries for it."
+            )
+    if not _is_list(values):
+        return (array := np.asanyarray(values)).reshape(-1, *array.shape[2:])
+    if all(isinstance(item, list | tuple) for item in values):
+        return [entry for item in values for entry in item]
+    for item in values:
+        refuse_masked(item, name)
+    return np.concatenate([np.asarray(to_host(item)) for item in values])
+
+
+def separated(values: Any, bounds: Bounds, as_block: bool) -> Any:
+    """Undo `joined`."""
+    if as_block:
+        with own_device(values):
+            return values.reshape(len(bounds) - 1, -1, *values.shape[1:])
+    return [values[first:last] for first, last in pairwise(bounds.tolist())]

@@ -1,0 +1,114 @@
+"""Weighted statistics of a matrix's columns, over some of its rows, leaving NaN out."""
+
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse
+from numpy.typing import NDArray
+
+from ann_accel.data.matrices import CHUNK_NUMBERS, chunks
+from ann_accel.data.resident import take, to_host
+
+Floats = NDArray[np.float64]
+Rows = NDArray[np.int64]
+
+MEDIAN_NUMBERS = 1 << 22  # that are read at once; several columns share a cache line
+ROUNDING = 1e-13  # A spread below this share of the mean is only the arithmetic's.
+
+
+class Moments(NamedTuple):
+    weight: Floats  # of the values that are present
+    mean: Floats
+    squares: Floats  # the weighted sum of squared deviations
+
+    def merged(self, other: "Moments") -> "Moments":
+        weight, gap = self.weight + other.weight, other.mean - self.mean
+        share = _ratio(other.weight, weight)
+        squares = self.squares + other.squares + gap * (gap * self.weight * share)
+        return Moments(weight, self.mean + gap * share, squares)
+
+    def filled(self, values: Floats, total_weight: float) -> "Moments":
+        return self.merged(Moments(np.maximum(total_weight - self.weight, 0), values, 0 * values))
+
+    def scale(self) -> Floats:
+        """Return the standard deviation, or one for a constant column."""
+        spread = np.sqrt(_ratio(self.squares, self.weight))
+        return np.where(spread <= ROUNDING * abs(self.mean), 1.0, spread)
+
+
+def _ratio(a: Floats, b: Floats) -> Floats:
+    return a / np.where(b > 0, b, np.inf)
+
+
+def moments(X: Any, rows: Rows, weight: Floats) -> Moments:
+    """`weight` has an entry for each of `rows`."""
+    if scipy.sparse.issparse(X):
+        return _sparse_moments(X[rows], weight)
+    size = max(CHUNK_NUMBERS // X.shape[1], 16)
+    parts = (slice(first, first + size) for first in range(0, len(rows), size))
+    return reduce(Moments.merged, (_dense_moments(take(X, rows[p]), weight[p]) for p in parts))
+
+
+def _dense_moments(block: Any, weight: Floats) -> Moments:
+    values = to_host(block).astype(np.float64)
+    gaps, total = np.isnan(values), np.full(values.shape[1], weight.sum())
+    if gaps.any():
+        total, values[gaps] = np.einsum("i,ij", weight, ~gaps), 0.0
+    mean = _ratio(np.einsum("i,ij", weight, values), total)  # BLAS would leave threads spinning.
+    values -= mean
+    values[gaps] = 0.0
+    return Moments(total, mean, np.einsum("i,ij", weight, values * values))
+
+
+def _sparse_moments(X: Any, weight: Floats) -> Moments:
+    X.sum_duplicates()
+    each, known = weight.repeat(np.diff(X.indptr)), ~np.isnan(X.data)
+
+    def by_column(terms: Any) -> Floats:
+        return np.bincount(X.indices, np.where(known, terms, 0.0), X.shape[1]).astype(np.float64)
+
+    stored = by_column(each)
+    mean = _ratio(by_column(each * X.data), stored)
+    entries = Moments(stored, mean, by_column(each * (X.data - mean[X.indices]) ** 2))
+    full = np.bincount(X.indices, minlength=X.shape[1]) == X.shape[0]
+    zeros = np.where(full, 0.0, weight.sum() - np.bincount(X.indices, each, X.shape[1]))
+    return entries.merged(Moments(zeros, 0 * mean, 0 * mean))
+
+
+def medians(X: Any, rows: Rows, weight: Floats) -> Floats:
+    result = np.zeros(X.shape[1])
+    if scipy.sparse.issparse(X):
+        X, total = X[rows].tocsc(), weight.sum()
+        X.sum_duplicates()
+        columns = np.arange(X.shape[1]).repeat(np.diff(X.indptr))
+        gaps, each = np.isnan(X.data), weight[X.indices]
+        # Where zeros outweigh the other values, the median is zero.
+        for j in np.flatnonzero(np.bincount(columns, each * (2 - gaps), len(result)) >= total):
+            result[j] = _median(X[:, [j]].toarray()[:, 0], weight)
+        return result
+    width = max(MEDIAN_NUMBERS // len(rows), 1)
+    for first in range(0, X.shape[1], width):
+        block = to_host(take(X, rows, slice(first, first + width)))
+        result[first : first + width] = [_median(column, weight) for column in block.T]
+    return result
+
+
+def _median(values: NDArray[Any], weight: Floats) -> float:
+    known = ~np.isnan(values)
+    values, weight = values[known].astype(np.float64), weight[known]
+    if not len(values) or weight.min() == weight.max():
+        return float(np.median(values)) if len(values) else 0.0
+    lower, upper = (
+        sign * np.quantile(sign * values, 0.5, weights=weight, method="inverted_cdf")
+        for sign in (1, -1)
+    )
+    return float(lower + upper) / 2
+
+
+def incomplete_rows(X: Any) -> NDArray[np.bool_]:
+    if not scipy.sparse.issparse(X):
+        return np.concatenate([np.isnan(chunk).any(axis=1) for _, chunk in chunks(X)])
+    marks = np.zeros(X.shape[0], bool)
+    marks[X.indptr.searchsorted(np.flatnonzero(np.isnan(X.data)), "right") - 1] = True
+    return marks

@@ -1,0 +1,64 @@
+"""What goes with the inputs: targets and sample weights."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+from numpy.typing import NDArray
+from sklearn.utils import column_or_1d
+
+from ann_accel.data.matrices import as_matrix, for_precision, refuse_masked
+from ann_accel.data.resident import to_host
+
+
+def as_target_array(y: Any, warn: bool = True) -> NDArray[Any]:
+    """Return y as a dense array, with a single column flattened."""
+    if y is None:
+        raise ValueError("This estimator requires y to be passed, but the target y is None.")
+    refuse_masked(y := to_host(y), "y")
+    given, y = y, _dense(y) if scipy.sparse.issparse(y) else np.asarray(y)
+    if isinstance(given, list | tuple) and _may_have_lost_values(y):
+        y = np.array(given, dtype=object)
+    if y.ndim not in (1, 2):
+        raise ValueError(f"y should be a 1d array or a matrix, but it has shape {y.shape}.")
+    return column_or_1d(y, warn=warn) if y.shape[1:] == (1,) else y
+
+
+def _dense(y: Any) -> NDArray[Any]:
+    """Expand a sparse target, to one byte an entry if it only marks labels."""
+    y = scipy.sparse.csr_array(y, copy=True)
+    y.sum_duplicates()
+    return (y.astype(np.int8) if np.isin(y.data, (0, 1)).all() else y).toarray()
+
+
+def _may_have_lost_values(y: NDArray[Any]) -> bool:
+    """NumPy turns a NaN among strings into a word, and very large integers into floats."""
+    if y.dtype.kind == "U":
+        return bool((y == "nan").any())
+    return y.dtype.kind == "f" and bool((y >= 2.0**53).any())
+
+
+def as_targets(y: Any) -> NDArray[Any]:
+    """Return regression targets as a matrix, with a column for each output."""
+    y = as_target_array(y)
+    return as_matrix(y[:, None] if y.ndim == 1 else y, "y")
+
+
+def as_weights(sample_weight: Any, n_rows: int, dtype: np.dtype[Any]) -> NDArray[Any] | None:
+    """Return sample weights as one column."""
+    if sample_weight is None:
+        return None
+    refuse_masked(sample_weight, "sample_weight")
+    weight = np.asarray(to_host(sample_weight))
+    if weight.shape not in ((), (n_rows,)):
+        raise ValueError(f"sample_weight has shape {weight.shape}, but X has {n_rows} rows.")
+    weight = as_matrix(np.broadcast_to(weight, (n_rows,))[:, None], "sample_weight")
+    if weight.min() < 0:
+        raise ValueError(f"sample_weight must not be negative, but row {weight.argmin()} is.")
+    if not (largest := float(weight.max())):
+        raise ValueError("sample_weight is zero for every row, so there is nothing to learn from.")
+    if largest < float(np.finfo(dtype).smallest_normal):
+        raise ValueError(
+            f"sample_weight is at most {largest:.3g}, too small for {dtype}. Scale it."
+        )
+    return for_precision(weight, dtype, "sample_weight")

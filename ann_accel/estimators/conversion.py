@@ -1,0 +1,112 @@
+"""Fitted multilayer models, to and from scikit-learn's own classes."""
+
+import copy
+from typing import Any, Self
+
+import numpy as np
+import scipy.sparse
+from sklearn.impute import SimpleImputer
+from sklearn.neural_network import MLPClassifier, MLPRegressor
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import LabelBinarizer
+from sklearn.utils.validation import check_is_fitted
+
+from ann_accel.estimators import preparation
+from ann_accel.estimators.fitting import BaseNetwork
+
+_FITTED = (
+    *("coefs_", "intercepts_", "classes_", "n_layers_", "n_outputs_", "out_activation_"),
+    *("n_features_in_", "feature_names_in_", "n_iter_", "t_", "loss_", "loss_curve_"),
+    *("best_loss_", "validation_scores_", "best_validation_score_"),
+)
+_THEIR_ACTIVATIONS = ("identity", "logistic", "tanh", "relu")
+
+
+def _copy_fitted(source: Any, destination: Any) -> None:
+    for name in (name for name in _FITTED if hasattr(source, name)):
+        setattr(destination, name, copy.deepcopy(getattr(source, name)))
+
+
+class Convertible(BaseNetwork):
+    @classmethod
+    def _theirs(cls) -> Any:
+        return MLPClassifier if hasattr(cls, "predict_proba") else MLPRegressor
+
+    @classmethod
+    def from_sklearn(cls, model: Any, **parameters: Any) -> Self:
+        """Return a copy of a fitted scikit-learn model, which predicts as it does.
+
+        `parameters`, such as `backend`, replace or add to the model's. Further training starts
+        with a new optimiser.
+        """
+        if not isinstance(model, theirs := cls._theirs()):
+            raise TypeError(f"model must be scikit-learn's {theirs.__name__}, not {type(model)}.")
+        check_is_fitted(model, "coefs_")
+        shared = {name: getattr(model, name) for name in theirs().get_params()}
+        ours = cls(**copy.deepcopy(shared) | parameters)
+        _copy_fitted(model, ours)
+        if binarizer := getattr(model, "_label_binarizer", None):
+            ours._multilabel = binarizer.y_type_.startswith("multilabel")
+            ours._sparse_labels = binarizer.sparse_input_
+        return ours
+
+    def to_sklearn(self) -> Any:
+        """Return scikit-learn's own model, with the same predictions. skl2onnx can export it.
+
+        `standardize` is folded into the weights. A model that fills missing values becomes a
+        `Pipeline`, with a `SimpleImputer` in front.
+        """
+        check_is_fitted(self)
+        if self.activation not in _THEIR_ACTIVATIONS:
+            raise ValueError(
+                f'scikit-learn has no activation "{self.activation}", only {_THEIR_ACTIVATIONS}.'
+            )
+        theirs = self._theirs()()
+        shared = {name: copy.deepcopy(getattr(self, name)) for name in theirs.get_params()}
+        shared["learning_rate"] = self.learning_rate.replace("cosine", "constant")
+        if "loss" in shared:
+            shared["loss"] = "poisson" if self.out_activation_ == "exp" else "squared_error"
+        _copy_fitted(self, theirs.set_params(**shared))
+        if hasattr(self, "classes_"):
+            theirs._label_binarizer = _binarizer(self)
+        _fold_statistics(self, theirs)
+        return _after_imputer(self, theirs) if preparation.fills(self) else theirs
+
+
+def _binarizer(model: Any) -> LabelBinarizer:
+    if model._multilabel:
+        marks = np.eye(model.n_outputs_, dtype=int)
+        return LabelBinarizer().fit(
+            scipy.sparse.csr_matrix(marks) if model._sparse_labels else marks
+        )
+    if model.n_outputs_ > 1 and model.out_activation_ != "softmax":
+        raise ValueError(
+            f"scikit-learn has only a softmax for {model.n_outputs_} classes, so it lacks the "
+            f'probabilities of loss="{model.loss}".'
+        )
+    return LabelBinarizer().fit(model.classes_)
+
+
+def _fold_statistics(model: Any, theirs: Any) -> None:
+    """In float64, since a large mean cancels against the first layer's sums."""
+    coefs, intercepts = theirs.coefs_, theirs.intercepts_
+    if getattr(model, "input_mean_", None) is not None:
+        coefs[:], intercepts[:] = (
+            [a.astype(np.float64) for a in part] for part in (coefs, intercepts)
+        )
+        coefs[0] /= model.input_scale_[:, None]
+        intercepts[0] -= model.input_mean_ @ coefs[0]
+    if getattr(model, "target_scale_", None) is None:
+        return
+    if model.out_activation_ == "exp":
+        intercepts[-1] += np.log(model.target_scale_)
+    else:
+        coefs[-1] *= model.target_scale_
+        intercepts[-1] = intercepts[-1] * model.target_scale_ + model.target_mean_
+
+
+def _after_imputer(model: Any, theirs: Any) -> Any:
+    imputer = SimpleImputer().fit(model.fill_values_[None])
+    if (names := vars(theirs).pop("feature_names_in_", None)) is not None:
+        imputer.feature_names_in_ = names
+    return make_pipeline(imputer, theirs)

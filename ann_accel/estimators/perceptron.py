@@ -1,0 +1,339 @@
+"""The perceptron."""
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import scipy.sparse
+from sklearn.base import ClassifierMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import Tags
+from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.utils.validation import check_is_fitted
+
+from ann_accel.backends import Backend
+from ann_accel.core import readouts
+from ann_accel.core.activations import ACTIVATIONS, identity, step
+from ann_accel.core.multilayer import Multilayer
+from ann_accel.core.steps import Predict, Readout
+from ann_accel.data.labels import agreed_classes, class_weights, encode, find_classes
+from ann_accel.data.matrices import as_matrix, float_dtype, for_precision
+from ann_accel.data.resident import is_cupy, look_up
+from ann_accel.estimators.base import BaseModel, Continuation
+from ann_accel.estimators.classifier import CLASS_WEIGHT, accuracy
+from ann_accel.estimators.parameters import CONSTRAINTS
+from ann_accel.training import passes
+from ann_accel.training.epochs import Settings, Watcher
+from ann_accel.training.examples import Examples
+from ann_accel.training.online import Online, Penalties, Start
+from ann_accel.training.order import RowOrder
+from ann_accel.training.problem import Parameters
+from ann_accel.training.record import Memory
+from ann_accel.training.split import Rows, Split
+
+# Mistakes on this share of the rows bring a warning. No line does better on XOR.
+INSEPARABLE_SHARE = 0.25
+
+_LINEAR = Multilayer(ACTIVATIONS["identity"])
+_SHARED = (
+    *("alpha", "max_iter", "shuffle", "verbose", "random_state", "warm_start"),
+    *("early_stopping", "n_iter_no_change", "backend", "jit", "n_threads"),
+)
+
+
+class _Printing(Watcher):
+    def report(self, line: str) -> None:
+        print(line)
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Perceptron(ClassifierMixin, BaseModel):
+    """Rosenblatt's perceptron, in place of scikit-learn's.
+
+    Each misclassified sample is added to the weights, or taken from them, before the next is
+    seen. With three or more classes, each has a unit that tells it from the rest. The rule is
+    sequential, so a GPU does not speed it up.
+
+    Parameters
+    ----------
+    penalty : {"l2", "l1", "elasticnet"} or None, default=None
+    alpha : float, default=0.0001
+        The penalty's strength.
+    l1_ratio : float, default=0.15
+        The share of it that is L1, under "elasticnet".
+    fit_intercept : bool, default=True
+    max_iter : int, default=1000
+        The most epochs in one call to `fit`.
+    tol : float or None, default=0.001
+        The least gain that counts as progress. None runs all `max_iter` epochs.
+    shuffle : bool, default=True
+        Whether each epoch takes the rows in a new order.
+    verbose : int, default=0
+        Whether to print each epoch's mistakes.
+    eta0 : float, default=1.0
+        What each update is multiplied by.
+    n_jobs : int or None, default=None
+        Unused: all classes learn in one pass over the data.
+    random_state : int, RandomState or None, default=0
+        Seeds the validation split and the shuffles.
+    early_stopping : bool, default=False
+        Whether each unit stops on its accuracy on held-out rows, instead of on its loss.
+    validation_fraction : float, default=0.1
+        The share of rows that `early_stopping` holds out.
+    n_iter_no_change : int, default=5
+        A unit stops after this many epochs in a row without progress.
+    class_weight : dict, "balanced" or None, default=None
+    warm_start : bool, default=False
+        Whether `fit` starts from the current weights.
+    backend, jit, n_threads
+        As for `MLPClassifier`, except that `jit="auto"` always compiles training on a CPU.
+
+    Attributes
+    ----------
+    coef_, intercept_ : ndarray
+        A row and a number for each unit. Two classes share one unit.
+    mistakes_ : ndarray of shape (n_iter_, n_units)
+        The rows that each unit got wrong in each epoch. One that has stopped repeats its last.
+    separated_ : bool
+        Whether every unit went through its last epoch without a mistake.
+    classes_, n_iter_, t_, n_features_in_, feature_names_in_
+        As in scikit-learn.
+    """
+
+    penalty: str | None = None
+    alpha: float = 0.0001
+    l1_ratio: float = 0.15
+    fit_intercept: bool = True
+    max_iter: int = 1000
+    tol: float | None = 0.001
+    shuffle: bool = True
+    verbose: int = 0
+    eta0: float = 1.0
+    n_jobs: int | None = None
+    random_state: Any = 0
+    early_stopping: bool = False
+    validation_fraction: float = 0.1
+    n_iter_no_change: int = 5
+    class_weight: Any = None
+    warm_start: bool = False
+    backend: str = "cpu"
+    jit: bool | str = "auto"
+    n_threads: int | None = None
+
+    _weights_name: ClassVar = "coef_"
+    _parameter_constraints: ClassVar = {
+        **{name: CONSTRAINTS[name] for name in _SHARED},
+        "penalty": [StrOptions({"l2", "l1", "elasticnet"}), None],
+        "l1_ratio": [Interval(Real, 0, 1, closed="both")],
+        "fit_intercept": ["boolean"],
+        "tol": [*CONSTRAINTS["tol"], None],
+        "eta0": CONSTRAINTS["learning_rate_init"],
+        "n_jobs": [Integral, None],
+        "validation_fraction": [Interval(Real, 0, 1, closed="neither")],
+        "class_weight": CLASS_WEIGHT,
+    }
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        coef_init: Any = None,
+        intercept_init: Any = None,
+        sample_weight: Any = None,
+    ) -> Self:
+        """Train from zero or from the given weights. After an error, the model is as it was."""
+        self._validate_params()
+        if self.warm_start and self.__sklearn_is_fitted__():
+            coef_init = self.coef_ if coef_init is None else coef_init
+            intercept_init = self.intercept_ if intercept_init is None else intercept_init
+        with self._draft(fresh=True) as draft:
+            draft.t_ = 1.0
+            warning = draft._train((X, y, sample_weight), (coef_init, intercept_init), None, False)
+        if warning:
+            warnings.warn(warning, ConvergenceWarning, stacklevel=2)
+        return self
+
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+        """Train for one more epoch on these rows. The first call must list all `classes`."""
+        self._validate_params()
+        if self.early_stopping:
+            raise ValueError("early_stopping should be False with partial_fit")
+        fresh = not self.__sklearn_is_fitted__()
+        with self._draft(fresh) as draft:
+            start = (None, None) if fresh else (self.coef_, self.intercept_)
+            draft._train((X, y, sample_weight), start, classes, partial=True)
+        return self
+
+    def _train(
+        self, data: tuple[Any, Any, Any], start: tuple[Any, Any], classes: Any, partial: bool
+    ) -> str | None:
+        backend, fresh = self._backend(), not self.__sklearn_is_fitted__()
+        X = _by_rows(self._features(backend, data[0], fresh))
+        given = self._with_targets(Examples(X), *data[1:], fresh)
+        if given.y.ndim != 1:
+            raise ValueError(f"y should be a 1d array of classes, not of shape {given.y.shape}.")
+        found = find_classes(given.y)
+        self.classes_: Any = agreed_classes(
+            None if fresh else self.classes_, found, classes, partial
+        )
+        if len(self.classes_) < 2:
+            raise ValueError("The number of classes has to be greater than one; got 1 class")
+        examples = given._replace(y=encode(given.y, found, self.classes_))
+        first = self._start(examples, *start, partial)
+
+        held_out = (
+            (float(self.validation_fraction), examples.y[:, 0]) if self.early_stopping else ()
+        )
+        order, score = RowOrder(Split(examples.n_rows, *held_out), self._random_source()), None
+        if self.early_stopping:
+            order.training.sort()
+            score = _unit_accuracy(backend, examples, order.validation, first.label)
+        patience = math.inf if self.tol is None else self.n_iter_no_change - 1
+        epochs = 1 if partial else int(self.max_iter)
+        settings = Settings(epochs, self.shuffle and X.shape[0] > 1, float(self.tol or 0), patience)
+        watcher = _Printing() if self.verbose else Watcher()
+        learner = Online(backend, examples, first, self._penalties(), settings, watcher, score)
+        cut_short = learner.run(order)
+
+        self.mistakes_, (weights, bias) = np.array(learner.mistakes), learner.weights()
+        self.n_iter_, self.separated_ = len(self.mistakes_), not self.mistakes_[-1].any()
+        self.t_ = getattr(self, "t_", 1.0) + self.n_iter_ * examples.n_rows
+        self._continuation = Continuation(Memory(), order.bookmark(partial), self.random_state)
+        dtype = float_dtype(X.dtype if fresh else np.asarray(start[1]).dtype)
+        self.intercept_, self.coef_ = bias.astype(dtype), weights.T.astype(dtype, copy=False)
+        return self._warning(cut_short, len(order.training))
+
+    def _generator(self) -> np.random.RandomState:
+        """Only the split has to follow scikit-learn's draws, and its generator is a slow one."""
+        if self.early_stopping or not isinstance(self.random_state, Integral):
+            return super()._generator()
+        return np.random.RandomState(np.random.SFC64(int(self.random_state)))
+
+    def _warning(self, cut_short: bool, n_rows: int) -> str | None:
+        if cut_short and self.tol is not None:
+            return (
+                "Maximum number of iteration reached before convergence. Consider increasing "
+                "max_iter to improve the fit."
+            )
+        if (worst := self.mistakes_[-1].max()) < INSEPARABLE_SHARE * n_rows or self.n_iter_ < 2:
+            return None
+        return (
+            f"The perceptron did not separate the classes: its last epoch got {worst} of {n_rows} "
+            "rows wrong. If they are not linearly separable, as XOR is not, use MLPClassifier."
+        )
+
+    def _start(self, examples: Examples, coef: Any, intercept: Any, partial: bool) -> Start:
+        weights = class_weights(self.class_weight, self.classes_, examples.y, None, partial)
+        binary = len(self.classes_) == 2
+        labels = np.arange(binary, len(self.classes_))
+        shape = (len(labels), examples.X.shape[1])
+        coef, bias = (
+            _initial(coef, shape, "coef_init"),
+            _initial(intercept, shape[:1], "intercept_init"),
+        )
+        return Start(coef, bias, labels, weights[labels], weights[0] if binary else 1.0)
+
+    def _penalties(self) -> Penalties:
+        l1_share = {"l2": 0.0, "l1": 1.0}.get(self.penalty or "", float(self.l1_ratio))
+        alpha = float(self.alpha) if self.penalty else 0.0
+        return Penalties(
+            float(self.eta0), self.fit_intercept, (1 - l1_share) * alpha, l1_share * alpha
+        )
+
+    def _features(self, backend: Backend, X: Any, reset: bool) -> Any:
+        matrix = as_matrix(X, resident=backend.name == "cuda")
+        self._check_columns(X, matrix.shape[1], reset)
+        return matrix
+
+    def _outputs(self, X: Any, readout: Readout) -> Any:
+        backend = self._backend()
+        matrix, coef = self._features(backend, X, reset=False), _dense(self.coef_)
+        dtype = float_dtype(np.result_type(matrix.dtype, coef.dtype))
+        units = 1 if len(self.classes_) == 2 else len(self.classes_)
+        bias = np.asarray(self.intercept_, dtype).reshape(-1)
+        if (coef.shape, len(bias)) != ((units, matrix.shape[1]), units):
+            raise ValueError(
+                f"coef_ and intercept_ have the shapes {coef.shape} and {bias.shape}, which do not "
+                f"fit {matrix.shape[1]} features and {len(self.classes_)} classes."
+            )
+        parameters, inputs = (
+            [np.asarray(coef.T, dtype), bias],
+            Examples(for_precision(matrix, dtype)),
+        )
+        return passes.predict(
+            backend, Predict(_LINEAR, readout), parameters, inputs, resident=is_cupy(X)
+        )
+
+    def decision_function(self, X: Any) -> Any:
+        """Return each unit's weighted sum: a number a row for two classes, and a row for more."""
+        check_is_fitted(self)
+        sums = self._outputs(X, identity)
+        return sums[:, 0] if sums.shape[1] == 1 else sums
+
+    def predict(self, X: Any) -> Any:
+        """Return each row's class."""
+        check_is_fitted(self)
+        readout = step if len(self.classes_) == 2 else readouts.largest
+        return look_up(self.classes_, self._outputs(X, readout)[:, 0])
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the share of rows whose class is predicted."""
+        return accuracy(*self._compared(X, y, sample_weight))
+
+    def sparsify(self) -> Self:
+        """Store `coef_` as a sparse matrix, which is smaller after an L1 penalty."""
+        check_is_fitted(self)
+        self.coef_ = scipy.sparse.csr_matrix(self.coef_)
+        return self
+
+    def densify(self) -> Self:
+        """Undo `sparsify`."""
+        check_is_fitted(self)
+        self.coef_ = _dense(self.coef_)
+        return self
+
+
+def _dense(weights: Any) -> Any:
+    return weights.toarray() if scipy.sparse.issparse(weights) else np.asarray(weights)
+
+
+def _by_rows(X: Any) -> Any:
+    """Return X with each row in one place, and each entry stored once."""
+    if scipy.sparse.issparse(X) and not X.has_canonical_format:
+        X = X.copy()
+        X.sum_duplicates()
+    scattered = isinstance(X, np.ndarray) and abs(X.strides[1]) > abs(X.strides[0])
+    return np.ascontiguousarray(X) if scattered else X
+
+
+def _initial(given: Any, shape: tuple[int, ...], name: str) -> Any:
+    if given is None:
+        return np.zeros(shape)
+    given = _dense(given)
+    if given.shape != shape and (shape[0] > 1 or given.size != math.prod(shape)):
+        raise ValueError(f"Provided {name} does not match dataset: {given.shape} is not {shape}.")
+    return as_matrix(given.reshape(shape[0], -1), name).reshape(shape)
+
+
+def _unit_accuracy(
+    backend: Backend, examples: Examples, rows: Rows, labels: Any
+) -> Callable[[Parameters], Any]:
+    inputs = Examples(for_precision(examples.X, np.dtype(np.float64))).subset(rows)
+    inside, weight = examples.y[rows] == labels, None
+    if examples.weight is not None and not (weight := examples.weight[rows, 0]).any():
+        raise ValueError("The sample weights for validation set are all zero.")
+
+    def score(parameters: Parameters) -> Any:
+        decisions = passes.predict(backend, Predict(_LINEAR, step), parameters, inputs)
+        return np.average(decisions == inside, axis=0, weights=weight)
+
+    return score

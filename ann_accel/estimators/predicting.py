@@ -1,0 +1,125 @@
+"""A fitted network: its weights as users see them, and its forward pass on their inputs."""
+
+from collections.abc import Callable
+from numbers import Integral
+from typing import Any, ClassVar
+
+import numpy as np
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from ann_accel import backends
+from ann_accel.core.activations import ACTIVATIONS, OUTPUTS
+from ann_accel.core.cost import Wiring
+from ann_accel.core.multilayer import Multilayer
+from ann_accel.core.steps import Predict, Readout, Reveal
+from ann_accel.data.matrices import as_numbers, check_finite, float_dtype
+from ann_accel.data.resident import is_cupy
+from ann_accel.estimators import preparation
+from ann_accel.estimators.parameters import Parameters
+from ann_accel.training import passes, problem
+from ann_accel.training.examples import Examples
+
+
+class Predicting(Parameters):
+    _weights_name: ClassVar = "coefs_"
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse, tags.input_tags.allow_nan = True, self.missing != "error"
+        return tags
+
+    def hidden_activations(self, X: Any, layer: int = -1) -> Any:
+        """Return a hidden layer's activations, with a row wherever `predict` has an answer.
+
+        `layer` indexes `hidden_layer_sizes`, so the default is the last one.
+        """
+        check_is_fitted(self)
+        depth = len(self.coefs_) - 1
+        if not (isinstance(layer, Integral) and -depth <= layer < depth):
+            raise ValueError(f"layer={layer!r} is no index of this model's {depth} hidden layers.")
+        return self._run(X, Reveal(self._wiring(), int(layer) % depth), lambda values: values)
+
+    def _wiring(self) -> Wiring:
+        return Multilayer(ACTIVATIONS[self.activation])
+
+    def _output_function(self) -> Readout:
+        """Users of scikit-learn also set `out_activation_` to a hidden layer's activation."""
+        return (OUTPUTS.get(self.out_activation_) or ACTIVATIONS[self.out_activation_]).function
+
+    def _read(self, X: Any, name: str, resident: bool) -> tuple[Examples, Any]:
+        """Return X as numbers, and the object that has its columns' names."""
+        return Examples(as_numbers(X, name, resident)), X
+
+    def _arranged(self, outputs: Any, X: Any, inputs: Examples) -> Any:
+        """Give outputs, which have a row for each target, the form that goes with X."""
+        return outputs
+
+    def _as_given(self, inputs: Examples) -> Any:
+        """Undo `_read`."""
+        return inputs.X
+
+    def _inputs(self, backend: backends.Backend, X: Any, reset: bool, name: str = "X") -> Examples:
+        inputs, named = self._read(X, name, backend.name == "cuda")
+        allow_nan = self.missing != "error" if reset else preparation.fills(self)
+        check_finite(
+            inputs.X,
+            name,
+            given=named,
+            allow_nan=allow_nan,
+            remedy=preparation.REMEDY,
+            bounds=inputs.bounds,
+        )
+        self._check_columns(named, inputs.X.shape[1], reset)
+        return inputs
+
+    def _outputs(self, X: Any, readout: Readout, finish: Callable[[Any], Any] = lambda a: a) -> Any:
+        return self._run(X, Predict(self._wiring(), readout), finish)
+
+    def _run(self, X: Any, function: Predict | Reveal, finish: Callable[[Any], Any]) -> Any:
+        """Run a step on X as the user gave it. The outputs for a CuPy array stay on the card."""
+        backend = self._backend()
+        inputs = self._inputs(backend, X, reset=False)
+        dtype = self._dtype(np.result_type(inputs.X.dtype, np.asarray(self.coefs_[0]).dtype))
+        parameters, ready = (
+            self._parameters(dtype),
+            preparation.with_statistics(self, inputs, dtype),
+        )
+        trained = getattr(self, "t_", 0)
+        outputs = passes.predict(backend, function, parameters, ready, None, trained, is_cupy(X))
+        return self._arranged(finish(outputs), X, inputs)
+
+    def _dtype(self, natural: np.dtype[Any]) -> np.dtype[Any]:
+        if self.precision:
+            return np.dtype(backends.PRECISIONS[self.precision])
+        return float_dtype(natural)
+
+    def _keep_parameters(self, parameters: problem.Parameters) -> None:
+        self.__dict__.update(coefs_=parameters[::2], intercepts_=parameters[1::2])
+
+    def _listed_parameters(self) -> list[Any]:
+        return [
+            array for pair in zip(self.coefs_, self.intercepts_, strict=False) for array in pair
+        ]
+
+    def _parameters(
+        self, dtype: np.dtype[Any], sizes: list[int] | None = None
+    ) -> problem.Parameters:
+        """Return the current weights, which users may have edited, after checking their shapes."""
+        parameters = [np.asarray(array, dtype) for array in self._listed_parameters()]
+        own = [len(self.coefs_[0]), *(np.size(bias) for bias in self.intercepts_)]
+        shapes = [array.shape for array in parameters]
+        ends = (getattr(self, "n_features_in_", own[0]), getattr(self, "n_outputs_", own[-1]))
+        whole = shapes == self._wiring().shapes(own) and len(self.coefs_) == len(own) - 1
+        if not whole or ends != (own[0], own[-1]):
+            raise ValueError(
+                f"coefs_ and intercepts_ have the shapes {shapes}, which do not make this kind of "
+                f"network from {ends[0]} features to {ends[1]} outputs."
+            )
+        if sizes and sizes != own:
+            cause = "y's columns" if sizes[:-1] == own[:-1] else "hidden_layer_sizes"
+            raise ValueError(
+                f"Training cannot carry on: the model has layers of {own} units, but {cause} would "
+                f"make that {sizes}. To start again, call fit with warm_start=False."
+            )
+        return parameters

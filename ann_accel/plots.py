@@ -1,0 +1,78 @@
+"""Plots, in the style of scikit-learn's `Display` classes."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+from sklearn.utils.validation import check_is_fitted
+
+LOGARITHMIC_FROM = 30  # A curve that falls by more than this factor is flat on a linear axis.
+MARKED_EPOCHS = 15  # So few points are marked, since a single one makes no line.
+
+
+class LossCurveDisplay:
+    """The training and validation loss of each epoch. It needs the `plot` extra.
+
+    Parameters
+    ----------
+    loss : sequence of float
+    validation_loss : sequence of float, optional
+        If it is the shorter, it belongs to the last epochs.
+    best_epoch : int, optional
+        The epoch, counted from one, whose weights early stopping kept.
+
+    Attributes
+    ----------
+    lines_ : list of matplotlib artists
+    ax_ : matplotlib Axes
+    figure_ : matplotlib Figure
+    """
+
+    def __init__(
+        self,
+        *,
+        loss: Sequence[float],
+        validation_loss: Sequence[float] | None = None,
+        best_epoch: int | None = None,
+    ) -> None:
+        self.loss, self.validation_loss, self.best_epoch = loss, validation_loss, best_epoch
+
+    @classmethod
+    def from_estimator(cls, estimator: Any, *, ax: Any = None, **line_kw: Any) -> Self:
+        """Plot a fitted network's curves. The other arguments are those of `plot`."""
+        check_is_fitted(estimator)
+        if not getattr(estimator, "loss_curve_", None):
+            raise ValueError('The model has no loss_curve_: that needs solver="adam" or "sgd".')
+        loss, best_epoch = estimator.loss_curve_, None
+        scores = (estimator.validation_scores_ or [])[-estimator.n_iter_ :]
+        if estimator.best_loss_ is None and estimator.best_validation_score_ in scores:
+            best_epoch = (
+                len(loss) - len(scores) + scores.index(estimator.best_validation_score_) + 1
+            )
+        held_out = getattr(estimator, "validation_loss_curve_", None)
+        if estimator.best_validation_score_ is None:  # They would be an earlier call's.
+            held_out = None
+        return cls(loss=loss, validation_loss=held_out, best_epoch=best_epoch).plot(ax, **line_kw)
+
+    def plot(self, ax: Any = None, **line_kw: Any) -> Self:
+        """Draw on these axes, or on a new figure. `line_kw` goes to matplotlib's `plot`."""
+        try:
+            from matplotlib import pyplot, ticker
+        except ImportError as error:
+            raise ImportError('Plots need matplotlib: pip install "ann_accel[plot]".') from error
+        self.ax_ = ax = ax or pyplot.subplots(layout="constrained")[1]
+        self.figure_, self.lines_, last = ax.figure, [], len(self.loss)
+        curves = {"Training": self.loss, "Validation": self.validation_loss}
+        for label, curve in (
+            (label, curve) for label, curve in curves.items() if curve is not None
+        ):
+            style = {"label": label, "marker": "." if last <= MARKED_EPOCHS else ""} | line_kw
+            self.lines_ += ax.plot(range(last + 1 - len(curve), last + 1), curve, **style)
+        if self.best_epoch:
+            label = f"Best epoch ({self.best_epoch})"
+            self.lines_.append(ax.axvline(self.best_epoch, color="gray", ls=":", label=label))
+        if max(self.loss) > LOGARITHMIC_FROM * min(self.loss) > 0:
+            ax.set_yscale("log")
+        ax.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1, steps=[1, 2, 5]))
+        ax.set(xlabel="Epoch", ylabel="Loss")
+        ax.legend()
+        return self

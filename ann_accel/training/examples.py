@@ -1,0 +1,80 @@
+"""The rows that a network is run on, and the jobs that take them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ann_accel.backends.interface import Job, StepFunction, Timeline
+from ann_accel.core.steps import Prepared
+from ann_accel.data.matrices import for_precision
+from ann_accel.data.resident import take
+from ann_accel.training.split import Rows
+
+
+class Examples(NamedTuple):
+    """Rows with their targets, if any. With `bounds`, a row is a sequence of X's own rows."""
+
+    X: Any
+    y: Any = None
+    weight: Any = None  # a column, as long as y
+    bounds: Any = None  # as in `Timeline`
+    stepwise: bool = False  # whether y has a row for each time step
+    statistics: Sequence[NDArray[Any]] = ()  # that steps prepare X with
+
+    @property
+    def n_rows(self) -> int:
+        return self.X.shape[0] if self.bounds is None else len(self.bounds) - 1
+
+    @property
+    def data(self) -> list[Any]:
+        return [array for array in self[:3] if array is not None]
+
+    def masses(self) -> NDArray[Any] | None:
+        """Return how much each row counts in a mean over targets, or None if each counts one."""
+        if self.bounds is None or not self.stepwise:
+            return None if self.weight is None else self.weight[:, 0]
+        if self.weight is None:
+            return np.diff(self.bounds)
+        return np.add.reduceat(self.weight[:, 0], self.bounds[:-1], dtype=np.float64)
+
+    def total_mass(self, rows: Rows | None = None) -> float:
+        if (masses := self.masses()) is None:
+            return self.n_rows if rows is None else len(rows)
+        return float((masses if rows is None else masses[rows]).sum(dtype=np.float64))
+
+    def input_rows(self, rows: Rows) -> Rows:
+        """Return the rows of X that some rows stand for."""
+        if self.bounds is None:
+            return rows
+        lengths = np.diff(self.bounds)[rows]
+        return np.repeat(self.bounds[rows + 1] - lengths.cumsum(), lengths) + np.arange(
+            lengths.sum()
+        )
+
+    def target_rows(self, rows: Rows) -> Rows:
+        return self.input_rows(rows) if self.stepwise else rows
+
+    def subset(self, rows: Rows) -> "Examples":
+        """Copy some of the rows."""
+        targets, bounds = self.target_rows(rows), self.bounds
+        y, weight = (None if array is None else array[targets] for array in self[1:3])
+        if bounds is not None:
+            bounds = np.append(0, np.diff(bounds)[rows].cumsum())
+        X = take(self.X, self.input_rows(rows))
+        return self._replace(X=X, y=y, weight=weight, bounds=bounds)
+
+    def widened(self) -> "Examples":
+        """Return the same rows for steps in float64."""
+        statistics = [vector.astype(np.float64) for vector in self.statistics]
+        return self._replace(X=for_precision(self.X, np.dtype(np.float64)), statistics=statistics)
+
+    def job(
+        self, function: StepFunction, state: Sequence[NDArray[Any]], n_scalars: int, max_rows: int
+    ) -> Job:
+        data, timeline = self.data, None
+        if self.bounds is not None:
+            timeline = Timeline(self.bounds, (True, *[self.stepwise] * (len(data) - 1)))
+        function = Prepared(function) if self.statistics else function
+        return Job(function, [*state, *self.statistics], data, n_scalars, max_rows, timeline)

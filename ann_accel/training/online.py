@@ -1,0 +1,145 @@
+"""The perceptron's training: one sample at a time, with each unit stopping on its own."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ann_accel.backends import Backend
+from ann_accel.backends.serial import SerialJob
+from ann_accel.core.perceptron import Learn, Rates, Units, norms
+from ann_accel.training.batches import table
+from ann_accel.training.epochs import Settings, Watcher, run_epochs, tally
+from ann_accel.training.examples import Examples
+from ann_accel.training.order import RowOrder
+from ann_accel.training.problem import Parameters, all_finite
+from ann_accel.training.split import Rows
+
+Floats = NDArray[np.float64]
+
+SPARSE_BIAS_RATE = 0.01  # scikit-learn's: the bias is updated far more often than a sparse weight
+SMALLEST_SCALE = 1e-50  # of the weights, at which it is multiplied into them
+BLOCK_ROWS, BLOCK_WORK = 16_384, 1 << 26  # in one native call; the work is units times entries
+
+
+class Penalties(NamedTuple):
+    rate: float
+    fits_bias: bool
+    l2: float
+    l1: float
+
+
+class Start(NamedTuple):
+    """One entry, or one row, for each unit. See `Units`."""
+
+    weights: Floats
+    bias: Floats
+    label: Any
+    inside: Any
+    outside: Any
+
+
+class Online:
+    """After `run`, `weights` are the result, and `mistakes` has a row for each epoch."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        examples: Examples,
+        start: Start,
+        penalties: Penalties,
+        settings: Settings,
+        watcher: Watcher,
+        score: Callable[[Parameters], Floats] | None = None,
+    ) -> None:
+        self._backend, self._examples, self._penalties = backend, examples, penalties
+        self._settings, self._watcher, self._score = settings, watcher, score
+        n = len(start.bias)
+        self._wide = np.zeros((1 + (penalties.l1 > 0), *start.weights.shape))
+        self._wide[0], self._narrow = start.weights, np.zeros((len(Units._fields), n, 1))
+        for row, values in zip(self._narrow[: len(start) - 1], start[1:], strict=True):
+            row[:, 0] = values
+        self._penalized = bool(penalties.l1 or penalties.l2)
+        if self._penalized:
+            self._narrow[-2:] = norms(np, self._wide[0])
+        self._active, self._stale, self._reference = np.arange(n), np.zeros(n), np.full(n, -np.inf)
+        self._scale, self._owed, self._n_rows = 1.0, 0.0, 0
+        self.mistakes: list[NDArray[np.int64]] = []
+
+    def run(self, order: RowOrder) -> bool:
+        """Train, and return whether some unit had not stopped by the last epoch."""
+        job = SerialJob(Learn(self._penalized), self._examples.data)
+        with self._backend.serial_loader()(job) as self._runner:
+            return run_epochs(self, self._settings, order, self._watcher) is not None
+
+    def weights(self) -> Parameters:
+        return [self._wide[0].T, Units(*self._narrow).bias[:, 0]]
+
+    def train(self, rows: Rows) -> None:
+        X, (rate, fits_bias, l2, l1) = self._examples.X, self._penalties
+        sparse = hasattr(X, "nnz")
+        entries = X.nnz // X.shape[0] + 1 if sparse else X.shape[1]
+        size = min(BLOCK_ROWS, BLOCK_WORK // (entries * len(self._active)))
+        if (shrink := max(1.0 - rate * l2, SMALLEST_SCALE)) < 1:
+            size = min(size, int(math.log(SMALLEST_SCALE) / math.log(shrink)))
+        bias_rate = fits_bias * (SPARSE_BIAS_RATE if sparse else 1.0)
+        units = Units(*self._narrow)
+        units.cost[self._active] = units.mistakes[self._active] = 0.0
+        self._write()
+        for first in range(0, len(rows), size := max(size, 1)):
+            block = rows[first : first + size]
+            changing: tuple[Any, ...] = (1.0, 1.0, 0.0)
+            if self._penalized:
+                scales = np.append(self._scale, np.full(len(block), shrink)).cumprod()
+                owed = np.append(self._owed, np.full(len(block), rate * l1)).cumsum()
+                changing, self._scale, self._owed = (
+                    (scales[:-1], scales[1:], owed[1:]),
+                    scales[-1],
+                    owed[-1],
+                )
+            self._runner.run(block, table(len(block), Rates(rate, bias_rate, l2, l1, *changing)))
+            if self._scale < SMALLEST_SCALE:
+                self._read()
+                self._write()
+        self._read()
+        self._n_rows = len(rows)
+
+    def _write(self) -> None:
+        which = self._which()
+        self._runner.write(self._wide[:, which], self._narrow[:, which])
+
+    def _read(self) -> None:
+        """Take the active units back, with the scale multiplied in."""
+        wide, narrow = self._runner.read()
+        if self._scale != 1:
+            units = Units(*narrow)
+            for array, power in ((wide[0], 1), (units.squares, 2), (units.sizes, 1)):
+                array *= self._scale**power
+        self._wide[:, self._which()], self._narrow[:, self._which()] = wide, narrow
+        self._scale = 1.0
+
+    def _which(self) -> Any:
+        return slice(None) if len(self._active) == len(self._stale) else self._active
+
+    def review(self) -> bool:
+        units, active = Units(*self._narrow[..., 0]), self._active
+        self.mistakes.append(units.mistakes.astype(np.int64))
+        if not all_finite([*self.weights(), units.cost]):
+            raise ValueError(
+                f"Floating-point under-/overflow occurred at epoch #{len(self.mistakes)}. "
+                "Scale the inputs, or lower eta0."
+            )
+        costs = units.cost / self._n_rows
+        scores = self._score(self.weights()) if self._score else -costs
+        self._watcher.report(
+            f"Epoch {len(self.mistakes)}: {self.mistakes[-1].sum()} mistakes, "
+            f"objective = {costs.mean():.6f}"
+            + (f", validation score = {scores.mean():.6f}" if self._score else "")
+        )
+        self._stale, self._reference = tally(
+            self._stale, self._reference, scores, self._settings.tol
+        )
+        self._active = active[self._stale[active] <= self._settings.patience]
+        return not len(self._active)

@@ -1,0 +1,50 @@
+"""The loss and the score of rows that are not trained on, after each epoch."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ann_accel.core.cost import Terms
+from ann_accel.core.steps import Evaluate, Readout
+from ann_accel.training.examples import Examples
+from ann_accel.training.passes import predictor
+from ann_accel.training.problem import Parameters, Problem, all_finite
+from ann_accel.training.split import Rows
+
+Validator = Callable[[Parameters], tuple[float, float]]
+
+
+class Validation(NamedTuple):
+    examples: Examples
+    rows: Rows | None  # None: all of them
+    readout: Readout
+    score: Callable[[Any, float, Parameters], float]  # of outputs, loss, weights; higher is better
+    decides: bool  # whether the score stops training and picks the best epoch
+
+
+@contextmanager
+def validator(
+    problem: Problem, validation: Validation, parameters: Parameters, calls: int
+) -> Iterator[Validator]:
+    """Yield a function from weights to their loss and score, or to NaNs if they have diverged."""
+    examples, rows, readout, score, _ = validation
+    if not (total := examples.total_mass(rows)):
+        raise ValueError("sample_weight is zero for every row that early_stopping holds out.")
+    function, zero = Evaluate(problem.model, readout), [np.zeros(1, parameters[0].dtype)]
+    terms = Terms(1 / total, setting=problem.setting)
+    extras: dict[str, Any] = {"calls": calls, "more_state": zero, "scalars": terms}
+    loaded = predictor(problem.backend, function, parameters, examples, rows, **extras)
+    with loaded as (runner, steps):
+
+        def validate(parameters: Parameters) -> tuple[float, float]:
+            runner.write(parameters + zero)
+            outputs = problem.backend.library.download(runner.run(steps))
+            (loss,) = runner.read(slice(len(parameters), len(parameters) + 1))
+            if not all_finite([outputs, *parameters]):
+                return math.nan, math.nan
+            return loss.item(), float(score(outputs, loss.item(), parameters))
+
+        yield validate
