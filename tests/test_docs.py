@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 
 from ann_accel.core.activations import ACTIVATIONS
+from ann_accel.core.losses import LOSSES
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -19,7 +20,7 @@ def examples(page):
 def test_the_examples_run_and_their_assertions_hold(page):
     source = "\n".join(examples(page))
     assert "assert" in source
-    with mock.patch.dict(ACTIVATIONS):
+    with mock.patch.dict(ACTIVATIONS), mock.patch.dict(LOSSES):
         exec(compile(source, page.name, "exec"), {})
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from numbers import Number
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -15,6 +16,8 @@ from ann_accel.data.targets import as_target_array, as_weights
 from ann_accel.training.examples import Examples
 from ann_accel.training.order import Bookmark
 from ann_accel.training.record import Memory
+
+_SCALARS = (str, int, float, np.generic, Number)  # Other values are checked by their type alone.
 
 
 class Continuation(NamedTuple):
@@ -35,6 +38,14 @@ class BaseModel(BaseEstimator):
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, self._weights_name)
+
+    def _validate_params(self) -> None:
+        """Skip settings that have just passed: the check takes longer than a small call."""
+        values = [getattr(self, name) for name in self._parameter_constraints]
+        settings = [(type(value), isinstance(value, _SCALARS) and value) for value in values]
+        if settings != vars(type(self)).get("_passed"):
+            super()._validate_params()
+            type(self)._passed = settings
 
     def _copy(self, without: Any = ()) -> Self:
         copy = object.__new__(type(self))

@@ -67,6 +67,7 @@ class Convertible(BaseNetwork):
         if "loss" in shared:
             shared["loss"] = "poisson" if self.out_activation_ == "exp" else "squared_error"
         _copy_fitted(self, theirs.set_params(**shared))
+        theirs._no_improvement_count = 0  # Their warm start reads it.
         if hasattr(self, "classes_"):
             theirs._label_binarizer = _binarizer(self)
         _fold_statistics(self, theirs)

@@ -29,7 +29,7 @@ from ann_accel.estimators.parameters import CONSTRAINTS
 from ann_accel.training import passes
 from ann_accel.training.epochs import Settings, Watcher
 from ann_accel.training.examples import Examples
-from ann_accel.training.online import Online, Penalties, Start
+from ann_accel.training.online import Online, Penalties, Start, narrowed
 from ann_accel.training.order import RowOrder
 from ann_accel.training.problem import Parameters
 from ann_accel.training.record import Memory
@@ -188,7 +188,10 @@ class Perceptron(ClassifierMixin, BaseModel):
         if len(self.classes_) < 2:
             raise ValueError("The number of classes has to be greater than one; got 1 class")
         examples = given._replace(y=encode(given.y, found, self.classes_))
-        first = self._start(examples, *start, partial)
+        first, widen = self._start(examples, *start, partial), None
+        if partial and scipy.sparse.issparse(X) and X.nnz < X.shape[1]:
+            examples, weights, widen = narrowed(examples, first.weights)
+            first = first._replace(weights=weights)
 
         held_out = (
             (float(self.validation_fraction), examples.y[:, 0]) if self.early_stopping else ()
@@ -209,7 +212,8 @@ class Perceptron(ClassifierMixin, BaseModel):
         self.t_ = getattr(self, "t_", 1.0) + self.n_iter_ * examples.n_rows
         self._continuation = Continuation(Memory(), order.bookmark(partial), self.random_state)
         dtype = float_dtype(X.dtype if fresh else np.asarray(start[1]).dtype)
-        self.intercept_, self.coef_ = bias.astype(dtype), weights.T.astype(dtype, copy=False)
+        coef = widen(weights.T) if widen else weights.T
+        self.intercept_, self.coef_ = bias.astype(dtype), coef.astype(dtype, copy=False)
         return self._warning(cut_short, len(order.training))
 
     def _generator(self) -> np.random.RandomState:
@@ -321,7 +325,8 @@ def _initial(given: Any, shape: tuple[int, ...], name: str) -> Any:
     given = _dense(given)
     if given.shape != shape and (shape[0] > 1 or given.size != math.prod(shape)):
         raise ValueError(f"Provided {name} does not match dataset: {given.shape} is not {shape}.")
-    return as_matrix(given.reshape(shape[0], -1), name).reshape(shape)
+    matrix = as_matrix(given.reshape(shape[0], -1), name)
+    return matrix.astype(float_dtype(matrix.dtype), copy=False).reshape(shape)
 
 
 def _unit_accuracy(

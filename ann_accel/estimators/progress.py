@@ -1,5 +1,6 @@
 """Follows a fit for its user: printed lines or a progress bar, and scikit-learn's callbacks."""
 
+import shutil
 import sys
 import time
 from collections.abc import Callable
@@ -44,7 +45,8 @@ class Progress(Watcher):
         if self._wants_bar:
             from tqdm import tqdm
 
-            options = {"bar_format": BAR_FORMAT, "miniters": 0, "dynamic_ncols": True}
+            columns, rows = shutil.get_terminal_size()  # tqdm hides where the size reads as zero.
+            options = {"bar_format": BAR_FORMAT, "miniters": 0, "ncols": columns - 1, "nrows": rows}
             self._bar = tqdm(desc=self._title(), total=1.0, file=sys.stdout, **options)
 
     def _title(self) -> str:

@@ -41,6 +41,29 @@ class Start(NamedTuple):
     outside: Any
 
 
+def narrowed(
+    examples: Examples, weights: NDArray[Any]
+) -> tuple[Examples, Floats, Callable[[Floats], NDArray[Any]]]:
+    """Keep only the columns that a few sparse rows use. Return also what undoes that.
+
+    One more column starts at one, and so records how far the L2 penalty shrinks all the others.
+    """
+    X = examples.X
+    columns, indices = np.unique(X.indices[: X.nnz], return_inverse=True)
+    X = type(X)((X.data[: X.nnz], indices, X.indptr), (X.shape[0], len(columns) + 1))
+
+    def widen(trained: Floats) -> NDArray[Any]:
+        whole = weights * trained[:, -1:].astype(weights.dtype)
+        whole[:, columns] = trained[:, :-1]
+        return whole
+
+    return (
+        examples._replace(X=X),
+        np.column_stack([weights[:, columns], np.ones(len(weights))]),
+        widen,
+    )
+
+
 class Online:
     """After `run`, `weights` are the result, and `mistakes` has a row for each epoch."""
 

@@ -25,7 +25,7 @@ def _arithmetic(on_ints: str, on_floats: str = "", reflected: bool = False) -> C
         a, b = self.ir, self.like(other).ir
         a, b = (b, a) if reflected else (a, b)
         if self.is_float:
-            return self.wrap(getattr(self.emit.builder, on_floats)(a, b, flags=["contract"]))
+            return self.wrap(getattr(self.emit.builder, on_floats)(a, b, flags=self.emit.flags))
         return self.wrap(getattr(self.emit.builder, on_ints)(a, b))
 
     return method
@@ -145,7 +145,7 @@ class Function:
     """A function that is being emitted. It returns nothing."""
 
     def __init__(self, module: ir.Module, name: str, parameters: Sequence[ir.Type]) -> None:
-        self.module = module
+        self.module, self.flags = module, ["contract"]  # of floating-point operations
         self._function = ir.Function(module, ir.FunctionType(VOID, parameters), name)
         self._entry = ir.IRBuilder(self._function.append_basic_block())
         self.builder = ir.IRBuilder(self._function.append_basic_block())

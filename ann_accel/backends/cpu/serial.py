@@ -148,6 +148,7 @@ class _Machine:
 def generate(signature: Signature) -> ir.Module:
     module = ir.Module()
     with Function(module, "run", [POINTER, POINTER]) as emit:
+        emit.flags = []  # A fused multiply-add rounds otherwise, and a tie can turn on that.
         _Machine(emit, signature).emit(serial.trace(signature.function, signature.shapes))
     return module
 

@@ -65,10 +65,10 @@ def library(card: int | None = None) -> Library:
 
 
 @lru_cache(CACHED_PROGRAMS)
-def module(source: str) -> Any:
+def module(source: str, *options: str) -> Any:
     import cupy
 
-    return cupy.RawModule(code=source)
+    return cupy.RawModule(code=source, options=options)
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from ann_accel.plan import serial
 from ann_accel.plan.graph import Node
 
 THREADS = 32
+UNFUSED = "--fmad=false"  # A fused multiply-add rounds otherwise, and a tie can turn on that.
 
 
 class _Machine:
@@ -110,7 +111,7 @@ class Runner(NativeRunner):
     def _call(self, signature: Signature, table: NDArray[np.int64]) -> None:
         self._in_use.append(uploaded := self._library.upload(table))
         kernel, blocks = (
-            device.module(generate(signature)).get_function("run"),
+            device.module(generate(signature), UNFUSED).get_function("run"),
             self._narrow.shape[0],
         )
         kernel((ceil_divide(blocks, THREADS),), (THREADS,), (np.int64(uploaded.data.ptr),))

@@ -7,11 +7,13 @@ from functools import partial
 import numpy as np
 import pytest
 import random_jobs
+import scipy.sparse
 from random_jobs import random_case
 
+from ann_accel import Perceptron
 from ann_accel.backends import select
 from ann_accel.backends.compiled import Signature, plan_for
-from ann_accel.backends.cuda import layout, loops, program
+from ann_accel.backends.cuda import device, layout, loops, program
 from ann_accel.backends.interface import Job, Steps
 from ann_accel.core.steps import Prepared
 from ann_accel.plan.graph import OPERATIONS, Node
@@ -99,9 +101,25 @@ CASES += [partial(random_case, 0, sizes, batch, "f") for sizes, batch in HEADLIN
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
 @pytest.mark.parametrize("case", range(len(CASES)))
 def test_nvrtc_compiles_it_without_spills(architecture, case):
-    nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
     job, _ = CASES[case]()
     source = generated(job, "bfloat16" if job.state[0].dtype == np.float32 else None).source
+    assert_compiles(source, architecture)
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
+@pytest.mark.parametrize("form", [np.array, scipy.sparse.csr_array])
+def test_the_perceptrons_kernel(gpu, monkeypatch, architecture, form):
+    sources, module = [], device.module
+    monkeypatch.setattr(device, "module", lambda *a: sources.append(a[0]) or module(*a))
+    model = Perceptron(penalty="elasticnet", backend="cuda", jit=True).fit(
+        form(np.eye(3)), range(3)
+    )
+    assert model.separated_
+    assert_compiles(sources[0], architecture)
+
+
+def assert_compiles(source, architecture):
+    nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
     _, handle = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], [])
     options = [f"--gpu-architecture={architecture}".encode(), b"--ptxas-options=-v"]
     (status,) = nvrtc.nvrtcCompileProgram(handle, len(options), options)

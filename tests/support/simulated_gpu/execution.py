@@ -53,7 +53,7 @@ Stream.current = Stream()
 
 
 class RawModule:
-    def __init__(self, code):
+    def __init__(self, code, options):
         with tempfile.TemporaryDirectory() as folder:
             output, header = Path(folder, "kernels.so"), Path(__file__).with_name("threads.h")
             flags = ["-O1", "-U_FORTIFY_SOURCE", "-fno-strict-aliasing", "-fPIC", "-shared"]

@@ -1,0 +1,77 @@
+"""Callbacks and the progress bar."""
+
+import sys
+
+import pytest
+from numpy.testing import assert_allclose
+from sklearn.callback import ScoringMonitor
+from sklearn.model_selection import GridSearchCV
+
+from ann_accel import EpochCallback, MLPRegressor
+
+runs_out = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+
+
+@pytest.mark.parametrize("solver", ["adam", "lbfgs"])
+def test_a_callback_sees_each_epoch_and_can_stop(regressor, toy, distance, solver):
+    seen = []
+    callback = EpochCallback(lambda now: seen.append(now) or now.n_iter_ == 3)
+    model = regressor(solver=solver, standardize=True).set_callbacks(callback).fit(toy.X, toy.y)
+    assert [now.n_iter_ for now in seen] == [1, 2, 3]
+    assert distance(seen[0], model) > distance(seen[2], model) == 0
+    assert_allclose(seen[2].predict(toy.X), model.predict(toy.X))
+    assert (model.n_iter_, model.loss_) == (3, seen[2].loss_)
+
+
+def test_an_error_in_a_callback_leaves_the_model_unfitted(regressor, toy):
+    model = regressor().set_callbacks(EpochCallback(lambda now: 1 / 0))
+    with pytest.raises(ZeroDivisionError):
+        model.fit(toy.X, toy.y)
+    assert not hasattr(model, "n_features_in_")
+
+
+class Log:
+    max_propagation_depth = None
+
+    def __init__(self):
+        self.events = []
+
+    def setup(self, estimator, context):
+        self.events.append("setup")
+
+    def teardown(self, estimator, context):
+        self.events.append("teardown")
+
+    def on_fit_task_begin(self, estimator, context):
+        self.events.append(f"<{context.task_name}")
+
+    def on_fit_task_end(self, estimator, context):
+        self.events.append(f"{context.task_name}>")
+
+
+@runs_out
+def test_scikit_learns_protocol_is_followed(toy):
+    model = MLPRegressor(max_iter=2).set_callbacks(
+        log := Log(), monitor := ScoringMonitor(scoring="r2")
+    )
+    model.fit(toy.X, toy.y)
+    assert log.events == ["setup", "<fit", *["<epoch", "epoch>"] * 2, "fit>", "teardown"]
+    scores = [row["r2"] for row in monitor.get_logs().data]
+    assert (len(scores), max(scores)) == (3, model.score(toy.X, toy.y))
+
+
+@runs_out
+def test_a_search_hands_its_callbacks_down(toy):
+    search = GridSearchCV(MLPRegressor(max_iter=2), {"alpha": [1, 2]}, cv=2)
+    search.set_callbacks(log := Log()).fit(toy.X, toy.y)
+    assert (log.events.count("setup"), log.events.count("epoch>")) == (1, 10)
+
+
+def test_a_terminal_gets_a_bar_in_place_of_lines(toy, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    MLPRegressor(verbose=True, early_stopping=True, tol=9, n_iter_no_change=2).fit(toy.X, toy.y)
+    shown = capsys.readouterr().out
+    assert "Iteration" not in shown
+    assert "Stopping." in shown
+    last = shown.split("\r")[-1]
+    assert all(part in last for part in ("Epoch   4/200", "00:00 left", "loss", "validation score"))
