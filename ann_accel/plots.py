@@ -58,7 +58,9 @@ class LossCurveDisplay:
         try:
             from matplotlib import pyplot, ticker
         except ImportError as error:
-            raise ImportError('Plots need matplotlib: pip install "ann_accel[plot]".') from error
+            raise ImportError(
+                'Plots need matplotlib. In a checkout: pip install ".[plot]"'
+            ) from error
         self.ax_ = ax = ax or pyplot.subplots(layout="constrained")[1]
         self.figure_, self.lines_, last = ax.figure, [], len(self.loss)
         curves = {"Training": self.loss, "Validation": self.validation_loss}

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ann_accel.backends.interface import Job, StepFunction, Steps
+from ann_accel.backends.interface import Job, StepFunction, Steps, Timeline
 from ann_accel.plan.graph import ROWS, STEPS
 from ann_accel.plan.schedule import Plan, schedule
 from ann_accel.plan.trace import trace
@@ -43,6 +43,7 @@ class Signature(NamedTuple):
     state_shapes: tuple[tuple[int, ...], ...]
     sources: tuple[Source, ...]
     n_scalars: int
+    stays_sparse: bool
 
     @classmethod
     def of(cls, job: Job) -> "Signature":
@@ -51,20 +52,27 @@ class Signature(NamedTuple):
             job.timeline[1:] if job.timeline else (),
         )
         sources = tuple(map(Source.of, job.data, *stepwise))
-        return cls(job.function, job.state[0].dtype, shapes, sources, job.n_scalars)
+        return cls(
+            job.function, job.state[0].dtype, shapes, sources, job.n_scalars, job.stays_sparse
+        )
 
 
 @lru_cache(CACHED_PROGRAMS)
 def plan_for(signature: Signature, sharded: bool = False) -> Plan:
-    function, dtype, shapes, sources, n_scalars = signature
+    function, dtype, shapes, sources, n_scalars, sparse = signature
     data_shapes = [(source.height, source.width) for source in sources]
-    return schedule(*trace(function, dtype, shapes, data_shapes, n_scalars, sharded))
+    return schedule(*trace(function, dtype, shapes, data_shapes, n_scalars, sharded, sparse))
 
 
 def heights_of(job: Job) -> dict[int, int]:
     """Return the most rows that a value of each run-time height can have."""
     timeline = job.timeline
     return {ROWS: job.max_rows, STEPS: timeline.most_steps(job.max_rows) if timeline else 0}
+
+
+def most_entries(job: Job) -> int:
+    """Bound the entries in a batch of the first data array, a CSR matrix."""
+    return Timeline(job.data[0].indptr, ()).most_steps(job.max_rows)
 
 
 def _row_count(job: Job) -> int:

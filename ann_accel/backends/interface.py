@@ -33,6 +33,9 @@ class Job(NamedTuple):
     n_scalars: int
     max_rows: int  # in one step
     timeline: Timeline | None = None
+    # Compiled code spreads each CSR batch into a dense block, unless this says that the function
+    # only ever multiplies the first array, and that doing so entry by entry is the faster way.
+    stays_sparse: bool = False
 
 
 class Steps(NamedTuple):

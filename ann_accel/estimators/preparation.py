@@ -101,6 +101,8 @@ def with_statistics(model: Any, examples: Examples, dtype: np.dtype[Any]) -> Exa
             X = X.copy()
             X.sum_duplicates()
             X.data = np.where(np.isnan(X.data), fill[X.indices], X.data)
+        if not center.any() and (factor == 1).all():
+            return examples._replace(X=for_precision(X, dtype))
     elif dtype == np.float32 and (abs(center) * factor).max() > LARGE_OFFSET:
         X = np.subtract(to_host(X), center, out=np.empty(X.shape, dtype), casting="unsafe")
         fill, center = fill - center, np.zeros_like(center)

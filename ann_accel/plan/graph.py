@@ -45,6 +45,7 @@ class Node:
     op                   detail    value
     -------------------  --------  --------------------------------------------------------
     state, data, scalar  index     an input
+    sparse               index     data that only products read, as their left operand
     constant             number    or `bits_constant`, in uint32
     iota                           each column's number; `column_number` in uint32
     row_number                     each row's number within the batch
@@ -67,7 +68,7 @@ class Node:
     args: tuple["Node", ...]
     shape: Shape
     detail: Any = None
-    free: bool = False  # reads no array, so any kernel can compute it for itself
+    free: bool = False  # needs no kernel or buffer: any kernel can have it for itself
 
     @property
     def by_row(self) -> bool:
@@ -78,6 +79,10 @@ class Node:
     def timed(self) -> bool:
         """Whether the value is computed a time step at a time."""
         return self.extent[0] == STEPS
+
+    @property
+    def is_sparse_product(self) -> bool:
+        return self.op == "product" and self.args[0].op == "sparse"
 
     @property
     def start(self) -> "Node":

@@ -96,7 +96,7 @@ class Recorder:
         return partial(self.elementwise, name)
 
     def record(self, op: str, args: Sequence[Node], shape: Shape, detail: Any = None) -> Node:
-        leaf = op in ("scalar", "constant", "iota") or op in COUNTERS
+        leaf = op in ("scalar", "constant", "iota", "sparse") or op in COUNTERS
         free = leaf or (op in OPERATIONS and all(arg.free for arg in args))
         key = (op, tuple(args), shape, detail)
         return self._nodes.setdefault(key, Node(*key, free=free))
@@ -112,6 +112,8 @@ class Recorder:
             if bits:
                 return self.record("bits_constant", (), (1, 1), int(value))
             return self.record("constant", (), (1, 1), float(value))
+        if value.node.op == "sparse":
+            raise UnsupportedError("Sparse data outside a matrix product")
         if value.transposed:
             raise UnsupportedError("A transpose outside a matrix product")
         return value.node
@@ -233,14 +235,17 @@ def trace(
     data_shapes: Sequence[Shape],
     n_scalars: int,
     sharded: bool = False,
+    sparse: bool = False,
 ) -> tuple[list[Node], list[Node]]:
     """Record `function(xp, state, data, scalars)`. Return its state's nodes and its stores.
 
     If `sharded`, sums over the batch are taken shard by shard where the rows are, so that workers
-    exchange partial sums instead of rows.
+    exchange partial sums instead of rows. If `sparse`, the first data array is.
     """
     xp = Recorder(dtype, sharded)
     state, data = xp.inputs("state", state_shapes), xp.inputs("data", data_shapes)
+    if sparse:
+        data[:1] = xp.inputs("sparse", data_shapes[:1])
     new_state, output = function(xp, state, data, xp.inputs("scalar", [()] * n_scalars))
     if not (output.node.by_row or output.ndim == 0):
         raise UnsupportedError(f"An output of shape {output.shape}")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.sparse
 from numpy.typing import NDArray
 
 from ann_accel.backends.interface import Job, StepFunction, Timeline
@@ -11,6 +12,8 @@ from ann_accel.core.steps import Prepared
 from ann_accel.data.matrices import for_precision
 from ann_accel.data.resident import take
 from ann_accel.training.split import Rows
+
+SPREAD_COLUMNS = 16  # Up to so many for each entry, a dense product with the zeros is the faster.
 
 
 class Examples(NamedTuple):
@@ -30,6 +33,13 @@ class Examples(NamedTuple):
     @property
     def data(self) -> list[Any]:
         return [array for array in self[:3] if array is not None]
+
+    @property
+    def stays_sparse(self) -> bool:
+        """Whether compiled code should multiply by X entry by entry. It cannot centre it so."""
+        X = self.X
+        wide = scipy.sparse.issparse(X) and X.shape[1] > SPREAD_COLUMNS * (X.nnz / X.shape[0] + 4)
+        return wide and not self.statistics
 
     def masses(self) -> NDArray[Any] | None:
         """Return how much each row counts in a mean over targets, or None if each counts one."""
@@ -77,4 +87,5 @@ class Examples(NamedTuple):
         if self.bounds is not None:
             timeline = Timeline(self.bounds, (True, *[self.stepwise] * (len(data) - 1)))
         function = Prepared(function) if self.statistics else function
-        return Job(function, [*state, *self.statistics], data, n_scalars, max_rows, timeline)
+        state = [*state, *self.statistics]
+        return Job(function, state, data, n_scalars, max_rows, timeline, self.stays_sparse)

@@ -26,6 +26,7 @@ class Limits(NamedTuple):
 
 LIMITS = {"cpu": Limits(2 << 30, 8 << 20, 2048), "cuda": Limits(512 << 30, 128 << 20, 65_536)}
 FEWEST_STEP_ROWS = 256
+UPDATE_MULTIPLY_ADDS = 16  # in the forward pass, that take as long as updating one weight
 STEPS_IN_A_BLOCK = 2  # of the largest size: the work between two looks at the clock
 EAGER_CHUNK_BYTES = 192 << 10  # in one temporary array; larger ones miss the cache
 
@@ -81,7 +82,8 @@ def size_job(
     scattered = X.nnz * widths[0] // X.shape[0] + 1 if sparse else 0
 
     products = dense * EAGER_MULTIPLY_ADD + scattered * SPARSE_MULTIPLY_ADD
-    per_row = costs.products * (products - weights * COMPILED_MULTIPLY_ADD)
+    compiled_products = dense + 8 * scattered if examples.stays_sparse else weights
+    per_row = costs.products * (products - compiled_products * COMPILED_MULTIPLY_ADD)
     per_row += sum(widths) * costs.per_unit
     per_step = len(widths) * costs.per_layer * length + weights * costs.per_weight * itemsize / 4
     saved = per_row * length * itemsize / 4 + per_step / min(batch_size or n_rows, limits.rows)
@@ -92,7 +94,7 @@ def size_job(
     if compiles or not backend.compiles(would_pay=True):
         break_even = math.inf
 
-    stays_sparse = sparse and not compiles  # Compiled code spreads each batch out.
+    stays_sparse = examples.stays_sparse if compiles else sparse
     timely = (
         limits.multiply_adds * 4 // itemsize // (dense + scattered if stays_sparse else weights)
     )
@@ -106,7 +108,9 @@ def size_job(
         if backend.name == "cpu" and not (compiles or sparse or batch_size):
             rows = min(rows, EAGER_CHUNK_BYTES // (max(widths) * itemsize))
         rows = max(min(rows, limits.rows), FEWEST_STEP_ROWS)
-    rows, block_rows = min(rows, batch_size or n_rows), int(STEPS_IN_A_BLOCK * timely / length)
+    rows = min(rows, batch_size or n_rows)
+    updates = limits.multiply_adds // (UPDATE_MULTIPLY_ADDS * weights)
+    block_rows = STEPS_IN_A_BLOCK * min(int(timely / length), updates * rows)
     return Sizing(backend.loader(compiles), rows, compiles, break_even, block_rows)
 
 

@@ -16,6 +16,7 @@ from ann_accel.core.steps import (
     Controls,
     Evaluate,
     Predict,
+    Prepared,
     Reveal,
     Train,
     TrainInParts,
@@ -106,6 +107,19 @@ def random_case(seed, sizes=None, batch=None, dtype=None, recurrent=False):
     order, starts = pick(random, [None, random.permutation(rows)]), np.arange(3) * batch
     steps = Steps(order, starts, np.minimum(batch, rows - starts), np.array(table, dtype=float))
     return examples.job(function, state, len(table[0]), batch), steps
+
+
+def random_sparse_case(seed, **options):
+    """Return a job that multiplies entry by entry, with empty rows and unsorted duplicates."""
+    job, steps = random_case(seed, **options)
+    if isinstance(job.function, Prepared):
+        job = job._replace(function=job.function.step, state=job.state[:-3])
+    random, (rows, width) = np.random.default_rng(seed), job.data[0].shape
+    indptr = np.append(0, random.integers(5, size=rows).cumsum()).astype(pick(random, "iq"))
+    indices = random.integers(width, size=indptr[-1], dtype=indptr.dtype)
+    values = random.normal(size=len(indices)).astype(job.state[0].dtype)
+    X = scipy.sparse.csr_array((values, indices, indptr), (rows, width))
+    return job._replace(data=[X, *job.data[1:]], stays_sparse=True), steps
 
 
 def results(loaded, steps, download=np.asarray):

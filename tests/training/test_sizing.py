@@ -38,7 +38,9 @@ def test_a_long_series_of_calls_is_compiled_unless_each_is_tiny():
 
 def test_wide_sparse_data_stays_sparse():
     X = scipy.sparse.eye_array(100_000, format="csr")
-    assert sized([100_000, 100, 2], 100_000, 100, X=X, batch_size=200) == (False, 200)
+    assert sized([100_000, 100, 2], 100_000, 100, X=X, batch_size=200) == (True, 200)
+    assert Examples(X).stays_sparse
+    assert not Examples(X[:, :20]).stays_sparse
 
 
 @pytest.mark.parametrize("jit", [False, True])

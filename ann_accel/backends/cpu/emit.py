@@ -192,6 +192,18 @@ class Function:
             self.builder.ret_void()
 
     @contextmanager
+    def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
+        """Emit `while condition()`."""
+        test, body, after = (self.builder.append_basic_block() for _ in range(3))
+        self.builder.branch(test)
+        self.builder.position_at_end(test)
+        self.builder.cbranch(condition().ir, body, after)
+        self.builder.position_at_end(body)
+        yield
+        self.builder.branch(test)
+        self.builder.position_at_end(after)
+
+    @contextmanager
     def loop(self, start: Index, stop: Index, step: Index = 1) -> Iterator[Any]:
         """Emit `for index in range(start, stop, step)`. A single pass needs no loop."""
         if isinstance(start, int) and isinstance(stop, int) and stop == start + 1:

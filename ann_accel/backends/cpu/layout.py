@@ -25,6 +25,7 @@ SHARD_ROW_TILE = 144  # pays for adding to the shard's sums
 CACHED_WEIGHT_BYTES = 256 << 10
 SMALL_BLOCK, LARGE_BLOCK = 16, 48  # whole vectors, for the transposed copies
 SMALL_MATRIX_HEIGHT = 256  # up to here, small blocks share the work out more evenly
+SPARSE_DEPTH = 200  # a guess: the dense columns that cost as much as a sparse row
 
 
 class Columns(NamedTuple):
@@ -136,6 +137,7 @@ class Layout:
         for node in self.plan.nodes:
             if node.op in PRODUCTS:
                 depth = node.args[0].shape[1] if node.shape[0] < 0 else node.shape[0]
+                depth = SPARSE_DEPTH if node.is_sparse_product else depth
                 per_row += depth * self.columns(node.shape[1]).vectors
             elif node.by_row:
                 per_row += self.columns(node.extent[1]).vectors
@@ -148,7 +150,8 @@ class Layout:
         """Return how many rows hold as many vectors as the sums over them, or inf if none are."""
         sums = [n for n in self.plan.nodes if n.op == "product" and not n.by_row]
         rows = {arg for node in sums for arg in node.args}
-        if any(row.shape[0] == STEPS for row in rows):  # One time step is too few rows to sum.
+        # One time step is too few rows to sum, and a sparse product's sums are mostly zeros.
+        if any(row.shape[0] == STEPS or row.op == "sparse" for row in rows):
             return math.inf
         size = sum(node.shape[0] * self.columns(node.shape[1]).vectors for node in sums)
         return size / sum(self.columns(row.shape[1]).vectors for row in rows) if sums else math.inf

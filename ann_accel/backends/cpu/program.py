@@ -8,7 +8,7 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from ann_accel.backends.compiled import CACHED_PROGRAMS, Signature, plan_for
-from ann_accel.backends.cpu import team, transfers
+from ann_accel.backends.cpu import sparse, team, transfers
 from ann_accel.backends.cpu.emit import INT, INT32, POINTER, Function, Index
 from ann_accel.backends.cpu.frame import Frame, Slots, Tile
 from ann_accel.backends.cpu.layout import Layout
@@ -60,6 +60,9 @@ def generate(variant: Variant) -> tuple[Layout, Slots, ir.Module]:
         for g, group in enumerate(stage):
             with Function(module, f"group.{s}.{g}", [POINTER, INT]) as emit:
                 frame = Frame(emit, layout, slots, emit.arguments[1])
+                for node in (kernel.nodes[0] for kernel in group.kernels if group.shape):
+                    if node.is_sparse_product:
+                        sparse.emit_chains(frame, node, variant.signature.sources[0])
                 for tile in _block_tiles(frame, group) if group.shape else _row_tiles(frame):
                     for direction, kernels in sweeps(group.kernels):
                         for part in _moments(frame, tile, direction) if direction else [tile]:
@@ -129,6 +132,8 @@ def _emit_tile(frame: Frame, variant: Variant, kernels: Sequence[Kernel], tile: 
             Loop(frame, kernel, tile, variant.signature.n_scalars).emit()
         elif node.op == "data":
             transfers.emit_gather(frame, node, variant.signature.sources[node.detail], tile)
+        elif node.is_sparse_product:
+            sparse.emit_sparse_product(frame, node, variant.signature.sources[0], tile)
         else:
             emit_product(frame, variant.target, node, tile)
         for node in kernel.nodes:

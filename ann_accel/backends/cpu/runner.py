@@ -8,10 +8,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ann_accel.backends.compiled import Signature, ceil_divide, checked_steps, heights_of
+from ann_accel.backends.compiled import (
+    Signature,
+    ceil_divide,
+    checked_steps,
+    heights_of,
+    most_entries,
+)
 from ann_accel.backends.cpu.frame import CALL_SLOTS
 from ann_accel.backends.cpu.layout import LINE_BYTES, Buffer
 from ann_accel.backends.cpu.program import Variant, compile_program, lay_out
+from ann_accel.backends.cpu.sparse import LINK_WORDS
 from ann_accel.backends.cpu.staffing import Staffing, most_threads, shards_for
 from ann_accel.backends.cpu.target import host
 from ann_accel.backends.cpu.team import Team
@@ -44,6 +51,14 @@ class CompiledRunner:
         self._set({"worker": np.arange(most)})
         for index, array in enumerate(job.data):
             self._set(source_slots(index, array))
+        if "chains" in self._program.slots:
+            self._most_entries = most_entries(job)
+            words = (
+                self._layout.blocks((job.data[0].shape[1], 1))
+                + (self._most_entries + 1) * LINK_WORDS
+            )
+            self._chains = np.empty((most, words), np.int64)
+            self._set({"chains": [row.ctypes.data for row in self._chains]})
         self._memory = self._allocate(most)
         self.write(job.state)
 
@@ -131,6 +146,11 @@ class CompiledRunner:
         node, steps = self._layout.plan.output, checked_steps(self._job, steps)
         steps, times = timetable(self._job.timeline, steps, self._heights[STEPS], node.timed)
         order, starts, counts, scalars = steps
+        if "chains" in self._program.slots and order is not None:
+            indptr = self._job.data[0].indptr  # Only a row that is repeated could bring too many.
+            ends = np.append(0, (indptr[order + 1] - indptr[order]).cumsum(dtype=np.int64))
+            if (ends[starts + counts] - ends[starts]).max() > self._most_entries:
+                raise IndexError("The steps do not fit the job's data.")
         n_steps, sizes = len(starts), counts if times.totals is None else times.totals
         height = int((sizes if node.timed else counts).sum())
         output = np.empty((height, node.shape[1]) if node.by_row else n_steps, self._layout.dtype)

@@ -16,13 +16,13 @@ from ann_accel.backends.cpu.target import MachineCode, Target
 from ann_accel.plan.graph import Node
 
 PREFETCHED_BYTES = 512  # of each row of the next tile; the processor follows longer rows itself
+_CSR_PARTS = ("data", "indptr", "indices")
 
 
 def source_slots(index: int, array: Any) -> dict[tuple[str, int], int]:
     """Return the table entries through which `emit_gather` reads a data array."""
     if scipy.sparse.issparse(array):
-        parts = ("data", "indptr", "indices")
-        return {(part, index): getattr(array, part).ctypes.data for part in parts}
+        return {(part, index): getattr(array, part).ctypes.data for part in _CSR_PARTS}
     entries = {"data": array.ctypes.data, "row": array.strides[0], "column": array.strides[1]}
     return {(name, index): value for name, value in entries.items()}
 
@@ -82,23 +82,37 @@ def emit_gather(frame: Frame, node: Node, source: Source, tile: Tile) -> None:
     return None
 
 
-def _emit_sparse_gather(frame: Frame, node: Node, source: Source, tile: Tile) -> None:
-    emit, buffer = frame.emit, frame.layout.buffers[node]
-    view, columns = frame.view(buffer, tile.first_row), buffer.columns
-    data, indptr, indices = (
-        frame.array((part, node.detail), type_of(dtype))
-        for part, dtype in zip(
-            ("data", "indptr", "indices"), (source.dtype, *source.index_dtypes), strict=True
+class Entries:
+    """Reads a CSR data array."""
+
+    def __init__(self, frame: Frame, node: Node, source: Source) -> None:
+        self._frame, self._dtype = frame, source.dtype
+        parts = zip(_CSR_PARTS, (source.dtype, *source.index_dtypes), strict=True)
+        self._data, self._indptr, self._indices = (
+            frame.array((part, node.detail), type_of(dtype)) for part, dtype in parts
         )
-    )
+
+    def span(self, row: Index) -> tuple[Value, Value]:
+        """Return the first entry of one of the batch's rows, and one past its last."""
+        start = self._indptr + self._frame.data_row(row)
+        return start.load().convert("sext", INT), (start + 1).load().convert("sext", INT)
+
+    def column(self, entry: Value) -> Value:
+        return (self._indices + entry).load().convert("sext", INT)
+
+    def value(self, entry: Value) -> Value:
+        return converted((self._data + entry).load(), self._dtype, self._frame.real)
+
+
+def _emit_sparse_gather(frame: Frame, node: Node, source: Source, tile: Tile) -> None:
+    emit, buffer, entries = frame.emit, frame.layout.buffers[node], Entries(frame, node, source)
+    view, columns = frame.view(buffer, tile.first_row), buffer.columns
     with emit.loop(0, tile.height) as row:
-        index = frame.data_row(tile.position + row)
         with emit.loop(0, columns.width, columns.lanes) as column:
             _column(view, columns, row, column).store(emit.value(0.0, frame.vector))
-        first, last = ((indptr + index + end).load().convert("sext", INT) for end in (0, 1))
-        with emit.loop(first, last) as entry:
-            place = _column(view, columns, row, (indices + entry).load().convert("sext", INT))
-            place.store(place.load() + converted((data + entry).load(), source.dtype, frame.real))
+        with emit.loop(*entries.span(tile.first_row + row)) as entry:
+            place = _column(view, columns, row, entries.column(entry))
+            place.store(place.load() + entries.value(entry))
 
 
 def emit_output(frame: Frame, node: Node, tile: Tile) -> None:

@@ -37,6 +37,8 @@ def large_products(plan: Plan, rows: int) -> frozenset[int]:
         return frozenset()
 
     def is_large(node: Node) -> bool:
+        if node.is_sparse_product:
+            return False
         weights = node.args[0].shape[1] * node.shape[1]
         too_deep = not node.by_row and rows > LIBRARY_DEPTH
         return weights > LIBRARY_WEIGHTS or rows * weights > LIBRARY_MULTIPLY_ADDS or too_deep

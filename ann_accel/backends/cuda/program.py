@@ -3,9 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from ann_accel.backends.compiled import CACHED_PROGRAMS, Signature, Source, ceil_divide, plan_for
 from ann_accel.backends.cuda.blocks import Block, Tile, Writer
@@ -18,6 +16,7 @@ from ann_accel.backends.cuda.layout import (
 )
 from ann_accel.backends.cuda.loops import Loop
 from ann_accel.backends.cuda.products import emit_product
+from ann_accel.backends.cuda.sources import c_type, emit_gather, emit_sparse_product
 from ann_accel.plan.graph import Node
 from ann_accel.plan.schedule import Kernel, sweeps
 
@@ -37,13 +36,6 @@ __device__ inline unsigned short bfloat16(float x) {  // rounds to nearest, ties
   unsigned bits = __float_as_uint(x);
   return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }"""
-_INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long long"}
-
-
-def c_type(dtype: np.dtype[Any]) -> str:
-    if dtype.kind == "f":
-        return "float" if dtype.itemsize == 4 else "double"
-    return f"{'signed' if dtype.kind == 'i' else 'unsigned'} {_INTEGERS[dtype.itemsize]}"
 
 
 class Program(NamedTuple):
@@ -125,7 +117,9 @@ def _emit_tile(block: Block, kernels: Sequence[Kernel], sources: Sequence[Source
         if kernel.is_loop:
             Loop(block, kernel).emit()
         elif (node := kernel.nodes[0]).op == "data":
-            _emit_gather(block, node, sources[node.detail])
+            emit_gather(block, node, sources[node.detail])
+        elif node.is_sparse_product:
+            emit_sparse_product(block, node, sources[0])
         else:
             emit_product(block, node)
         block.emit.synchronize()
@@ -152,26 +146,3 @@ def _tile(emit: Writer, piece: Piece, number: str) -> Tile:
     )
     first_column = emit.let("int", f"{number} % {across} * {width}")
     return Tile(number, first_row, rows, height, first_column, width)
-
-
-def _emit_gather(block: Block, node: Node, source: Source) -> None:
-    emit, tile, row = block.emit, block.tile, block.at(block.row)
-    parts = [f"data_{node.detail}_{part}" for part in range(3)]
-    position = f"step.start + {tile.position} + lesser({block.row}, {tile.height} - 1)"
-    index = emit.let("long long", f"call.order ? call.order[{position}] : {position}")
-    if tile.time:
-        index = emit.let("long long", f"call.bounds[{index}] + {tile.time}")
-    with block.each_element(source.width) as column:
-        address = f"{parts[0]} + {index} * {parts[1]} + {column} * {parts[2]}"
-        value = "0" if source.index_dtypes else f"*(const {c_type(source.dtype)}*)({address})"
-        block.store(node, row, column, emit.let("real", value))
-    if source.index_dtypes:  # The upload has merged duplicates, so no two threads meet.
-        types = map(c_type, (source.dtype, *source.index_dtypes))
-        values, starts, columns = (f"((const {t}*){p})" for t, p in zip(types, parts, strict=True))
-        first = emit.let("long long", f"{starts}[{index}]")
-        emit.synchronize()
-        with (
-            emit.when(f"{block.row} < {block.tile.height}"),
-            emit.loop(block.lane, f"{starts}[{index} + 1] - {first}", block.lanes) as entry,
-        ):
-            block.store(node, row, f"{columns}[{first} + {entry}]", f"{values}[{first} + {entry}]")

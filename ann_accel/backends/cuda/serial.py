@@ -12,7 +12,8 @@ from ann_accel.backends.compiled import CACHED_PROGRAMS, ceil_divide
 from ann_accel.backends.cuda import device
 from ann_accel.backends.cuda.blocks import Writer
 from ann_accel.backends.cuda.loops import OPERATIONS, c_kind, literal
-from ann_accel.backends.cuda.program import INFINITE, c_type
+from ann_accel.backends.cuda.program import INFINITE
+from ann_accel.backends.cuda.sources import Csr, c_type
 from ann_accel.backends.serial import NativeRunner, Signature, Table
 from ann_accel.plan import serial
 from ann_accel.plan.graph import Node
@@ -51,8 +52,7 @@ class _Machine:
             with self._emit.loop(0, "columns") as column:
                 yield column, self._number(0, column)
             return
-        types = zip(map(c_type, (source.dtype, *source.index_dtypes)), self._parts(0), strict=True)
-        values, starts, columns = (f"((const {kind}*){part})" for kind, part in types)
+        values, starts, columns = Csr.of(source, self._parts(0))
         first = self._emit.let("long long", f"{starts}[{self._row}]")
         with self._emit.loop(0, f"{starts}[{self._row} + 1] - {first}") as entry:
             yield f"{columns}[{first} + {entry}]", f"{values}[{first} + {entry}]"

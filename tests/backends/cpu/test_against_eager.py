@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 import random_jobs
-from random_jobs import random_case, results
+from random_jobs import random_case, random_sparse_case, results
 
 from ann_accel.backends.cpu import runner, staffing
 
@@ -28,6 +28,11 @@ def poisoned(monkeypatch):
 @pytest.mark.parametrize("seed", range(40))
 def test_random_case(poisoned, target, seed):
     assert_matches_eager(*random_case(seed + 100 * target.vector_bytes))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_sparse_products(poisoned, target, seed):
+    assert_matches_eager(*random_sparse_case(seed + 96 * target.vector_bytes))
 
 
 @pytest.mark.parametrize("seed", range(24))

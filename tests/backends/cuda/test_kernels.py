@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import random_jobs
 import scipy.sparse
-from random_jobs import random_case
+from random_jobs import random_case, random_sparse_case
 
 from ann_accel import Perceptron
 from ann_accel.backends import select
@@ -38,6 +38,12 @@ def test_staged_step(gpu, seed):
 @pytest.mark.parametrize("seed", range(16))
 def test_sequences(gpu, seed):
     assert_matches_eager(*random_case(seed, recurrent=True))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_sparse_products(gpu, monkeypatch, seed):
+    monkeypatch.setattr(layout, "LIBRARY_WEIGHTS", 1000 * (seed % 3))
+    assert_matches_eager(*random_sparse_case(seed, batch=300 if seed == 4 else None))
 
 
 def test_sequences_too_wide_for_shared_memory(gpu):
@@ -95,6 +101,7 @@ def test_every_recorded_operation_has_cuda_code():
 HEADLINE = [([64, 100, 10], 200), ([784, 256, 128, 10], 128), ([784, 1024, 1024, 10], 1024)]
 CASES = [partial(random_case, seed) for seed in range(12)]
 CASES += [partial(random_case, seed, recurrent=True) for seed in range(4)]
+CASES += [partial(random_sparse_case, 0)]
 CASES += [partial(random_case, 0, sizes, batch, "f") for sizes, batch in HEADLINE]
 
 
