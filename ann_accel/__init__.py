@@ -6,6 +6,7 @@ from ann_accel.estimators.perceptron import Perceptron
 from ann_accel.estimators.progress import EpochCallback
 from ann_accel.estimators.recurrent import RNNClassifier, RNNRegressor
 from ann_accel.estimators.regressor import MLPRegressor
+from ann_accel.estimators.saving import load
 from ann_accel.gradient_check import GradientCheck, check_gradients
 from ann_accel.network import Network
 from ann_accel.plots import LossCurveDisplay
@@ -25,4 +26,5 @@ __all__ = [
     "RNNRegressor",
     "available_backends",
     "check_gradients",
+    "load",
 ]

@@ -19,7 +19,7 @@ from ann_accel.core.multilayer import Multilayer
 from ann_accel.core.steps import Predict
 from ann_accel.data.matrices import as_matrix, for_precision, refuse_masked
 from ann_accel.data.resident import to_host
-from ann_accel.data.targets import as_weights
+from ann_accel.data.targets import as_weights, check_weights
 from ann_accel.training import lbfgs, passes
 from ann_accel.training.descent import Descent
 from ann_accel.training.epochs import Settings, Watcher
@@ -189,7 +189,8 @@ class Network:
             )
         if output == "softmax" and not np.allclose(Y.sum(axis=1), 1):
             raise ValueError('With loss="log_loss", each row of Y must sum to one.')
-        examples = Examples(X, Y, as_weights(sample_weight, len(Y), _FLOAT64))
+        examples = Examples(X, Y, as_weights(sample_weight, len(Y)))
+        check_weights(examples.weight)
         setting = model.loss.setting[1] if model.loss.setting else 0.0
         return Problem(model, examples, self._backend(), float(alpha), setting), parameters
 

@@ -26,7 +26,9 @@ if __name__ == "__main__":
     rows, random = int(sys.argv[1]) if sys.argv[1:] else 100_000, np.random.default_rng(0)
     X = scipy.sparse.random_array((rows, 100_000), density=5e-4, format="csr", rng=random)
     y = (X @ random.standard_normal((X.shape[1], 10))).argmax(axis=1)
-    print("| dtype | our epoch | ratio | our peak | scikit-learn's | relative error of the weights |")
+    print(
+        "| dtype | our epoch | ratio | our peak | scikit-learn's | relative error of the weights |"
+    )
     print("|---" * 6 + "|")
     for dtype in ("float64", "float32"):
         libraries = {"ann_accel": ann_accel, "peer": sklearn.neural_network}

@@ -1,5 +1,6 @@
 """Eager execution, one array operation at a time: the reference for all compiled code."""
 
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -23,6 +24,8 @@ class Library(NamedTuple):
     download: Callable[[Any], NDArray[Any]]
     take: Callable[[Any, Any], Any] = operator.getitem  # rows, by an index array or a slice
     scope: Callable[[], AbstractContextManager[Any]] = nullcontext  # around all use of the device
+    stage: Callable[[Any], Any] = lambda array: array  # `upload`, from a thread beside the work
+    room: Callable[[], float] = lambda: math.inf  # the device's free bytes, if it has its own
 
 
 # NumPy's own namespace, less the Python wrappers that cost more than a small array's arithmetic.
@@ -96,12 +99,13 @@ class EagerRunner:
     def steps_done(self) -> int:
         return self._progress[0]
 
-    def read(self, part: slice) -> list[NDArray[Any]]:
+    def read(self, part: slice, last: bool = False) -> list[NDArray[Any]]:
         return [np.array(self._library.download(a), order="C") for a in self._progress[1][part]]
 
-    def write(self, state: Sequence[NDArray[Any]]) -> None:
+    def write(self, state: Sequence[NDArray[Any]], first: int = 0) -> None:
         done, old = self._progress
-        self._progress = (done, [*map(self._library.upload, state), *old[len(state) :]])
+        new = map(self._library.upload, state)
+        self._progress = (done, [*old[:first], *new, *old[first + len(state) :]])
 
 
 @contextmanager

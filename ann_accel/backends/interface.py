@@ -60,11 +60,11 @@ class Runner(Protocol):
     def steps_done(self) -> int:
         """Count the steps that have gone into the state, over all calls."""
 
-    def read(self, part: slice) -> list[NDArray[Any]]:
-        """Return host copies of some of the state's arrays."""
+    def read(self, part: slice, last: bool = False) -> list[NDArray[Any]]:
+        """Return host copies of some of the state's arrays. A `last` use may free them."""
 
-    def write(self, state: Sequence[NDArray[Any]]) -> None:
-        """Replace the state's first arrays."""
+    def write(self, state: Sequence[NDArray[Any]], first: int = 0) -> None:
+        """Replace some of the state's arrays, from this one on."""
 
 
 Loader = Callable[[Job], AbstractContextManager[Runner]]

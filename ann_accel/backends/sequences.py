@@ -90,15 +90,21 @@ class Packed:
         """
         xp, height, like = self._xp, len(self._rank), next(a for group in inputs for a in group)
         kind = {"dtype": like.dtype, "device": like.device}
-        carried = [xp.zeros((height, a), **kind) if isinstance(a, int) else a for a in start]
-        direction, history = -1 if reverse else 1, []
+        start = [xp.zeros((height, a), **kind) if isinstance(a, int) else a for a in start]
+        direction, history, ended = -1 if reverse else 1, [], list[list[Any]]()
+        carried, running = [array[:0, :] for array in start], 0
         for first, last in self._spans[::direction]:
-            count = last - first
-            now = ([array[first:last, :] for array in group] for group in inputs)
-            new, outputs = step([array[:count, :] for array in carried], *now)
-            if count < height:
-                new = [xp.concat([a, b[count:, :]]) for a, b in zip(new, carried, strict=True)]
-            carried = new
+            if (count := last - first) > running:
+                pairs = zip(carried, start, strict=True)
+                carried = [xp.concat([old, new[running:count, :]]) for old, new in pairs]
+            elif count < running:
+                ended.append([array[count:, :] for array in carried])
+                carried = [array[:count, :] for array in carried]
+            carried, outputs = step(
+                carried, *([a[first:last, :] for a in group] for group in inputs)
+            )
             history.append(outputs)
+            running = count
+        carried = [xp.concat(parts) for parts in zip(carried, *ended[::-1], strict=True)]
         groups = zip(*history[::direction], strict=True)
         return carried, [[xp.concat(a) for a in zip(*group, strict=True)] for group in groups]

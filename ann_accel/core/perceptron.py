@@ -67,11 +67,16 @@ class Learn:
         step = wrong * target * at.rate * importance
         v = v + step * (1.0 / at.next_scale) * x
 
-        cost, kept = units.cost - wrong * margin, units[-2:]
+        cost, kept = units.cost - wrong * margin, [units.squares, units.sizes]
         if self.penalized:
             cost = cost + at.scale * (0.5 * at.l2 * at.scale * units.squares + at.l1 * units.sizes)
             pairs = zip(norms(xp, v), kept, strict=True)
-            kept = tuple(xp.where(step != 0.0, new, old) for new, old in pairs)
+            kept = [xp.where(step != 0.0, new, old) for new, old in pairs]
         wide = truncated(xp, v, paid[0], at.owed, at.next_scale) if paid else [v]
-        bias, mistakes = units.bias + at.bias_rate * step, units.mistakes + wrong
-        return wide, Units(bias, *units[1:4], cost, mistakes, *kept)
+        return wide, units._replace(
+            bias=units.bias + at.bias_rate * step,
+            cost=cost,
+            mistakes=units.mistakes + xp.astype(step != 0.0, v.dtype),
+            squares=kept[0],
+            sizes=kept[1],
+        )

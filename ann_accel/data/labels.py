@@ -1,5 +1,6 @@
 """Class labels, to class numbers. No one-hot matrix is ever made."""
 
+from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
@@ -79,16 +80,19 @@ def natural(y: Any) -> NDArray[Any]:
 
 
 def class_weights(
-    setting: Any, classes: NDArray[Any], codes: NDArray[Any], weight: Any, partial: bool
+    setting: Any, classes: NDArray[Any], count: Callable[[], NDArray[Any]], partial: bool
 ) -> NDArray[np.float64]:
-    """Return each class's weight under a `class_weight`: None, "balanced" or a dict of labels."""
+    """Return each class's weight under a `class_weight`: None, "balanced" or a dict of labels.
+
+    `count` gives each class's total sample weight.
+    """
     if isinstance(setting, str):
         if partial:
             raise ValueError(
                 "class_weight 'balanced' is not supported for partial_fit, which sees too little "
                 "of y. Pass a dict, as from sklearn.utils.class_weight.compute_class_weight."
             )
-        totals = np.bincount(codes[:, 0], None if weight is None else weight[:, 0], len(classes))
+        totals = count()
         return totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, totals.max())
     setting, labels = setting or {}, classes.tolist()
     # A fold may lack a class, so a stray key counts as a slip only where some class has none.

@@ -16,6 +16,13 @@ READABLE = tuple(np.dtype(code) for code in "dfbhiqBHIQ?")
 CHUNK_NUMBERS = 1 << 16  # bounds the temporary arrays
 
 
+class RowError(ValueError):
+    """Its arguments are the words before a row's number, that number, and the words after."""
+
+    def __str__(self) -> str:
+        return "".join(map(str, self.args))
+
+
 def refuse_masked(values: Any, name: str) -> None:
     if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
         raise ValueError(f"{name} has masked entries. Fill them, or leave those rows out.")
@@ -67,32 +74,32 @@ def check_finite(
     allow_nan: bool = False,
     remedy: str = "",
     bounds: Any = None,
-) -> bool:
-    """Refuse what is not finite, and say where it is. Return whether there is an allowed NaN.
+) -> None:
+    """Refuse what is not finite, and say where it is.
 
     `given` has the columns' names, if any, and `bounds` cuts the rows into sequences.
     """
     numbers = matrix.data if scipy.sparse.issparse(matrix) else matrix
     with np.errstate(all="ignore"), own_device(numbers):
         if numbers.dtype.kind != "f" or math.isfinite(numbers.sum()):
-            return False
-    found = False
+            return
     for first, chunk in chunks(numbers):
-        gaps = np.isnan(chunk)
-        found |= bool(gaps.any())
         if (wrong := np.isinf(chunk) if allow_nan else ~np.isfinite(chunk)).any():
             index = np.unravel_index(wrong.argmax(), wrong.shape)
-            row, column = first + int(index[0]), int(index[-1])
+            row, column, unit = first + int(index[0]), int(index[-1]), "row"
             if numbers is not matrix:
-                row, column = matrix.indptr.searchsorted(row, "right") - 1, matrix.indices[row]
-            where = f"in column {column_label(given, column)}, {_row_label(row, bounds)}"
-            if gaps[index]:
-                masked = f" {name} has masked entries, which count as missing." * np.ma.is_masked(
-                    given
-                )
-                raise ValueError(f"Input {name} contains NaN, {where}.{masked} {remedy}".rstrip())
-            raise ValueError(f"Input {name} contains infinity or too large a value, {where}.")
-    return found
+                row, column = matrix.indptr.searchsorted(row, "right") - 1, int(matrix.indices[row])
+            if bounds is not None:
+                sequence = bounds.searchsorted(row, "right") - 1
+                row, unit = sequence, f"step {row - bounds[sequence]} of sequence"
+            if np.ma.is_masked(given):
+                remedy = f"{name} has masked entries, which count as missing. {remedy}"
+            what, remedy = ("NaN", remedy) if np.isnan(chunk[index]) else ("infinity", "")
+            names = column_names(given)
+            start = (
+                f"Input {name} contains {what}, in column {names[column] if names else column!r}"
+            )
+            raise RowError(f"{start}, {unit} ", int(row), f". {remedy}".rstrip())
 
 
 def chunks(array: Any) -> Iterator[tuple[int, NDArray[Any]]]:
@@ -101,18 +108,9 @@ def chunks(array: Any) -> Iterator[tuple[int, NDArray[Any]]]:
     return ((first, to_host(array[first : first + rows])) for first in range(0, len(array), rows))
 
 
-def column_label(given: Any, column: int) -> str:
-    names = getattr(
-        given, "column_names" if hasattr(type(given), "column_names") else "columns", None
-    )
-    return str(column) if names is None else repr(list(names)[column])
-
-
-def _row_label(row: int, bounds: Any) -> str:
-    if bounds is None:
-        return f"row {row}"
-    sequence = bounds.searchsorted(row, "right") - 1
-    return f"step {row - bounds[sequence]} of sequence {sequence}"
+def column_names(table: Any) -> list[Any]:
+    is_arrow = hasattr(type(table), "column_names")
+    return list(getattr(table, "column_names" if is_arrow else "columns", ()))
 
 
 def is_missing(values: NDArray[Any]) -> NDArray[np.bool_]:

@@ -51,9 +51,10 @@ def take(array: Any, rows: Any, columns: slice = slice(None)) -> Any:
         return array[cupy.asarray(rows), columns]
 
 
-def affine(values: Any, scale: Any, shift: Any) -> Any:
-    """Scale and shift a matrix's columns in place, by vectors on the host."""
+def affine(values: Any, scale: Any, shift: Any, widen: bool) -> Any:
+    """Scale and shift a matrix's columns by vectors on the host: in place, or in float64."""
     with own_device(values):
+        values = values.astype(np.float64, copy=False) if widen else values
         if is_resident(values):
             import cupy
 

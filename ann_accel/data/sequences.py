@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ann_accel.data.matrices import as_numbers, refuse_masked
+from ann_accel.data.matrices import as_numbers, column_names, refuse_masked
 from ann_accel.data.resident import adopted, is_resident, own_device, to_host
 
 Bounds = NDArray[np.int64]
@@ -49,17 +49,13 @@ def as_sequences(X: Any, name: str, resident: bool) -> tuple[Any, Bounds, Any]:
         arrays.append(sequence if plain else as_numbers(sequence, f"{name}[{i}]"))
         if hasattr(arrays[-1], "nnz"):
             raise ValueError(f"Sequence {i} of {name} is sparse. Recurrent networks need arrays.")
-        if shape[1] != arrays[0].shape[1] or _names(sequence) != _names(given[0]):
-            own, first = (_names(given[j]) or arrays[j].shape[1] for j in (i, 0))
+        if shape[1] != arrays[0].shape[1] or column_names(sequence) != column_names(given[0]):
+            own, first = (column_names(given[j]) or arrays[j].shape[1] for j in (i, 0))
             raise ValueError(
                 f"Sequence {i} of {name} has {own} columns, but the first has {first}."
             )
     bounds = np.cumsum([0, *map(len, arrays)])
     return as_numbers(np.concatenate(arrays), name), bounds, given[0]
-
-
-def _names(sequence: Any) -> list[Any]:
-    return list(getattr(sequence, "column_names", None) or getattr(sequence, "columns", ()))
 
 
 def _described(values: Any) -> str:
@@ -72,7 +68,9 @@ def _lengths(values: Any) -> list[int] | None:
     if not _is_list(values):
         shape: Any = getattr(values, "shape", ())
         return [shape[1]] * shape[0] if len(shape) > 1 and not hasattr(values, "nnz") else None
-    nested = all(hasattr(item, "__len__") and not isinstance(item, str | bytes) for item in values)
+    nested = all(
+        isinstance(item, list | tuple) or len(getattr(item, "shape", ())) for item in values
+    )
     return [len(item) for item in values] if nested else None
 
 

@@ -77,6 +77,7 @@ def _sparse_moments(X: Any, weight: Floats) -> Moments:
 
 
 def medians(X: Any, rows: Rows, weight: Floats) -> Floats:
+    """Return NaN for a column that has no value."""
     result = np.zeros(X.shape[1])
     if scipy.sparse.issparse(X):
         X, total = X[rows].tocsc(), weight.sum()
@@ -98,7 +99,7 @@ def _median(values: NDArray[Any], weight: Floats) -> float:
     known = ~np.isnan(values)
     values, weight = values[known].astype(np.float64), weight[known]
     if not len(values) or weight.min() == weight.max():
-        return float(np.median(values)) if len(values) else 0.0
+        return float(np.median(values)) if len(values) else np.nan
     lower, upper = (
         sign * np.quantile(sign * values, 0.5, weights=weight, method="inverted_cdf")
         for sign in (1, -1)

@@ -7,7 +7,7 @@ import scipy.sparse
 from numpy.typing import NDArray
 from sklearn.utils import column_or_1d
 
-from ann_accel.data.matrices import as_matrix, for_precision, refuse_masked
+from ann_accel.data.matrices import RowError, as_matrix, refuse_masked
 from ann_accel.data.resident import to_host
 
 
@@ -19,6 +19,10 @@ def as_target_array(y: Any, warn: bool = True) -> NDArray[Any]:
     given, y = y, _dense(y) if scipy.sparse.issparse(y) else np.asarray(y)
     if isinstance(given, list | tuple) and _may_have_lost_values(y):
         y = np.array(given, dtype=object)
+    elif y.dtype.kind == "f" and not isinstance(given, np.ndarray) and np.isnan(y).any():
+        # A column of whole numbers or categories with gaps has been turned into floats.
+        listing = (getattr(given, name, None) for name in ("to_pylist", "to_list", "tolist"))
+        y = np.array(method(), dtype=object) if (method := next(filter(None, listing), None)) else y
     if y.ndim not in (1, 2):
         raise ValueError(f"y should be a 1d array or a matrix, but it has shape {y.shape}.")
     return column_or_1d(y, warn=warn) if y.shape[1:] == (1,) else y
@@ -44,7 +48,7 @@ def as_targets(y: Any) -> NDArray[Any]:
     return as_matrix(y[:, None] if y.ndim == 1 else y, "y")
 
 
-def as_weights(sample_weight: Any, n_rows: int, dtype: np.dtype[Any]) -> NDArray[Any] | None:
+def as_weights(sample_weight: Any, n_rows: int) -> NDArray[Any] | None:
     """Return sample weights as one column."""
     if sample_weight is None:
         return None
@@ -54,11 +58,15 @@ def as_weights(sample_weight: Any, n_rows: int, dtype: np.dtype[Any]) -> NDArray
         raise ValueError(f"sample_weight has shape {weight.shape}, but X has {n_rows} rows.")
     weight = as_matrix(np.broadcast_to(weight, (n_rows,))[:, None], "sample_weight")
     if weight.min() < 0:
-        raise ValueError(f"sample_weight must not be negative, but row {weight.argmin()} is.")
-    if not (largest := float(weight.max())):
+        raise RowError("sample_weight must not be negative, but row ", int(weight.argmin()), " is.")
+    return weight
+
+
+def check_weights(weight: NDArray[Any] | None, dtype: Any = np.float64) -> None:
+    """Refuse the weights of a whole data set if they leave nothing to learn from."""
+    if not (largest := 1.0 if weight is None else float(weight.max())):
         raise ValueError("sample_weight is zero for every row, so there is nothing to learn from.")
     if largest < float(np.finfo(dtype).smallest_normal):
         raise ValueError(
-            f"sample_weight is at most {largest:.3g}, too small for {dtype}. Scale it."
+            f"sample_weight is at most {largest:.3g}, too small for {np.dtype(dtype)}. Scale it."
         )
-    return for_precision(weight, dtype, "sample_weight")

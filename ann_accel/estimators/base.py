@@ -1,31 +1,43 @@
 """What all estimators share: their backend, their inputs' names, and all-or-nothing fits."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import math
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from numbers import Number
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
+import scipy.sparse
 from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import validate_data
 
 from ann_accel import backends
+from ann_accel.data import memory
 from ann_accel.data.resident import to_host
+from ann_accel.data.sources import ArraySource, Collector, Source, ahead, check_mapping, is_on_disk
 from ann_accel.data.targets import as_target_array, as_weights
+from ann_accel.estimators import saving
 from ann_accel.training.examples import Examples
-from ann_accel.training.order import Bookmark
-from ann_accel.training.record import Memory
+from ann_accel.training.order import Bookmark, Continuation
 
 _SCALARS = (str, int, float, np.generic, Number)  # Other values are checked by their type alone.
+SMALL_BYTES = 64 << 20  # Less data than this fits any machine, and any card.
+CARD_SHARE = 0.7  # of a card's free memory, that the data may take
 
 
-class Continuation(NamedTuple):
-    """What a later call needs to go on as one longer call would have."""
-
-    memory: Memory
-    bookmark: Bookmark
-    random_state: Any  # A new one starts new draws.
+def _text(value: Any) -> str:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return str(sorted(map(_text, value.items())))
+    if isinstance(value, list | tuple | range):
+        return f"({', '.join(map(_text, value))})"
+    if value is None or isinstance(value, _SCALARS):
+        return repr(value).removesuffix(".0")
+    return re.sub(" at 0x[0-9a-fA-F]+", "", repr(value))  # Addresses differ from run to run.
 
 
 class BaseModel(BaseEstimator):
@@ -38,6 +50,18 @@ class BaseModel(BaseEstimator):
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, self._weights_name)
+
+    def save(self, path: Any) -> None:
+        """Write the fitted model to one safetensors file, which `ann_accel.load` reads.
+
+        The file is replaced all at once, and holds neither code nor training data.
+        """
+        saving.save(self, path)
+
+    def _described(self, without: tuple[str, ...]) -> dict[str, str]:
+        """Return the parameters as text, for comparing them with another process's."""
+        parameters = self.get_params(deep=False).items()
+        return {name: _text(value) for name, value in parameters if name not in without}
 
     def _validate_params(self) -> None:
         """Skip settings that have just passed: the check takes longer than a small call."""
@@ -79,11 +103,72 @@ class BaseModel(BaseEstimator):
             raise ValueError("y is empty.")
         if n != len(y):
             raise ValueError(f"X and y have inconsistent numbers of samples: [{n}, {len(y)}].")
-        return inputs._replace(y=y, weight=as_weights(weight, n, np.dtype(np.float64)))
+        return inputs._replace(y=y, weight=as_weights(weight, n))
+
+    def _source(
+        self,
+        backend: backends.Backend,
+        X: Any,
+        y: Any = None,
+        weight: Any = None,
+        by_name: bool = True,
+    ) -> tuple[Source | None, int]:
+        """Return X as a source with its budget, unless it can be used where it lies."""
+        if type(X) is np.ndarray and backend.name == "cpu":
+            return None, 0
+        if (arrow := sys.modules.get("pyarrow.dataset")) and isinstance(X, arrow.Dataset):
+            from ann_accel.data.datasets import ArrowSource
+
+            names = getattr(self, "feature_names_in_", None) if by_name else None
+            return ArrowSource(X, y, weight, names), memory.budget(self.max_memory)
+        room = math.inf
+        if isinstance(X, np.ndarray):
+            check_mapping(X, "X")
+            room = CARD_SHARE * backend.library.room() if X.nbytes > SMALL_BYTES else room
+            most = self.max_memory or (X.nbytes <= SMALL_BYTES and math.inf)
+            if X.nbytes <= room and not (is_on_disk(X) and X.nbytes > (most or memory.share())):
+                return None, 0
+        elif not is_on_disk(X):
+            return None, 0
+        source = ArraySource(X, y, weight) if X.ndim > 1 else None
+        return source, int(min(memory.budget(self.max_memory), room))
+
+    @contextmanager
+    def _whole(self, backend: backends.Backend, data: Any, by_name: bool) -> Iterator[Any]:
+        """Yield (X, y, weight) with all of X at hand, if need be in a mapped file."""
+        source, budget = self._source(backend, data[0], data[1], data[2], by_name)
+        if source is None:
+            yield data
+        else:
+            with (piece := source.whole(budget)).located():
+                yield piece, piece.y, piece.weight
+
+    def _piecewise(self, X: Any, answer: Callable[[Any], Any]) -> Any:
+        """Return the answers for all of X, which is read a piece at a time if it is on disk."""
+        source, budget = self._source(self._backend(), X)
+        if source is None:
+            return answer(X)
+        answers, sparse = Collector(source.n_rows, on_disk=False), []
+        with closing(ahead(source.pieces(budget))) as pieces:
+            for piece in pieces:
+                with piece.located():
+                    own = answer(piece)
+                sparse.append(own) if scipy.sparse.issparse(own) else answers.add(own)
+        return scipy.sparse.vstack(sparse, "csr") if sparse else answers.result()
+
+    def _comparisons(self, X: Any, y: Any, weight: Any) -> Iterator[tuple[Any, Any, Any]]:
+        source, budget = self._source(self._backend(), X, y, weight)
+        if source is None:
+            yield self._compared(X, y, weight)
+            return
+        with closing(ahead(source.pieces(budget))) as pieces:
+            for piece in pieces:
+                with piece.located():
+                    yield self._compared(piece, piece.y, piece.weight)
 
     def _compared(self, X: Any, y: Any, weight: Any) -> tuple[Any, Any, Any]:
         """Return the targets, the predictions and the weights, as a metric takes them."""
-        return y, to_host(self.predict(X)), to_host(weight)
+        return to_host(y), to_host(self.predict(X)), to_host(weight)
 
     def _random_source(self) -> np.random.RandomState | Bookmark:
         if self._continuation and self._continuation.random_state == self.random_state:

@@ -1,5 +1,6 @@
 """Classification by a network, and the multilayer classifier."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Self
@@ -8,20 +9,23 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
 from sklearn.base import ClassifierMixin
-from sklearn.metrics import accuracy_score
 from sklearn.utils import Tags
 from sklearn.utils._param_validation import StrOptions
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from ann_accel.core import readouts
-from ann_accel.core.losses import LOSSES
+from ann_accel.core.losses import LOSSES, Loss
 from ann_accel.core.steps import Predict, Readout
-from ann_accel.data.labels import agreed_classes, class_weights, encode, find_classes, natural
+from ann_accel.data.labels import agreed_classes, class_weights, encode, find_classes
 from ann_accel.data.resident import look_up, to_host
+from ann_accel.estimators.calls import Call
 from ann_accel.estimators.conversion import Convertible
-from ann_accel.estimators.fitting import BaseNetwork, Call, Targets, has_stochastic_solver
+from ann_accel.estimators.fitting import BaseNetwork, Targets, has_stochastic_solver
+from ann_accel.estimators.metrics import accuracy
 from ann_accel.estimators.parameters import CONSTRAINTS, documented
+from ann_accel.estimators.preparation import Training
+from ann_accel.estimators.saving import saveable
 from ann_accel.training import passes
 from ann_accel.training.examples import Examples
 from ann_accel.training.problem import Parameters, Problem
@@ -36,10 +40,6 @@ SAMPLED_ROWS = 256  # nearly always enough to see that a model predicts more tha
 CLASS_WEIGHT = [dict, StrOptions({"balanced"}), None]
 
 
-def accuracy(y: Any, predicted: Any, weight: Any) -> float:
-    return accuracy_score(natural(y), predicted, sample_weight=weight)
-
-
 @dataclass(kw_only=True, eq=False, repr=False)
 class Classifier(ClassifierMixin, BaseNetwork):
     """What a network needs to classify.
@@ -51,8 +51,8 @@ class Classifier(ClassifierMixin, BaseNetwork):
         output, and sum those outputs' cross-entropies or half their squared errors. Two classes
         take one logistic output, and multilabel targets take one for each label.
     class_weight : dict, "balanced" or None, default=None
-        Multiplies each row's weight, in training and validation, by that of its class.
-        "balanced" gives every class the same total.
+        Multiplies each row's weight by that of its class. "balanced" gives every class the
+        same total.
 
     Attributes
     ----------
@@ -109,7 +109,7 @@ class Classifier(ClassifierMixin, BaseNetwork):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the share of rows whose class, or whole set of labels, is predicted exactly."""
-        return accuracy(*self._compared(X, y, sample_weight))
+        return accuracy(self._comparisons(X, y, sample_weight))
 
     def _decision(self) -> Readout:
         return self._readout().decision
@@ -127,8 +127,11 @@ class Classifier(ClassifierMixin, BaseNetwork):
             self._sparse_labels = scipy.sparse.issparse(y)
         return super()._with_targets(inputs, y, weight, reset)
 
-    def _targets(self, y: Any, fresh: bool, partial: bool, classes: Any = None) -> Targets:
-        found = find_classes(y)
+    def _targets(
+        self, y: Any, fresh: bool, partial: bool, classes: Any = None, found: Any = None
+    ) -> Targets:
+        own = find_classes(y)
+        found = own if found is None else found
         if fresh:
             self._multilabel = y.ndim == 2
         elif self._multilabel != (y.ndim == 2):
@@ -140,7 +143,7 @@ class Classifier(ClassifierMixin, BaseNetwork):
         if fresh:
             self.classes_: Any = known
 
-        encoded, loss = encode(y, found, self.classes_), LOSSES[_ON_LOGISTIC_OUTPUTS[self.loss]]
+        encoded, loss = encode(y, own, self.classes_), LOSSES[_ON_LOGISTIC_OUTPUTS[self.loss]]
         if self._multilabel:
             return Targets(encoded, y.shape[1], loss)
         if len(self.classes_) <= 2:
@@ -148,24 +151,26 @@ class Classifier(ClassifierMixin, BaseNetwork):
         loss = LOSSES["log_loss"] if self.loss == "log_loss" else loss
         return Targets(encoded, len(self.classes_), loss, encoded[:, 0])
 
-    def _balanced(self, examples: Examples, training: Examples, partial: bool) -> Examples:
+    def _adjustment(
+        self, training: Training, loss: Loss, fresh: bool, partial: bool
+    ) -> Callable[[Examples], Examples]:
         if self.class_weight is None:
-            return examples
+            return lambda examples: examples
         if self._multilabel:
             raise ValueError("class_weight needs one class a row. With several, use sample_weight.")
+        classes = self.classes_
         table = class_weights(
-            self.class_weight, self.classes_, training.y, training.weight, partial
+            self.class_weight, classes, lambda: training.class_totals(len(classes)), partial
         )
-        weight = table[examples.y]
-        return examples._replace(
-            weight=weight if examples.weight is None else weight * examples.weight
+        return lambda e: e._replace(
+            weight=table[e.y] if e.weight is None else table[e.y] * e.weight
         )
 
     def _metric(self, y: Any, decisions: Any, weight: Any) -> float:
         return float(np.average((y == decisions).all(axis=1), weights=weight))
 
-    def _for_metrics(self, y: Any) -> Any:
-        return natural(y)
+    def _decoded(self, y: Any) -> Any:
+        return y if self._multilabel else self.classes_[y[:, 0]]
 
     def _suspicion(self, problem: Problem, parameters: Parameters) -> str | None:
         if self._multilabel or len(self.classes_) < 2:
@@ -187,6 +192,7 @@ def _two_sided(outputs: Any) -> Any:
     return np.hstack([1 - outputs, outputs]) if outputs.shape[1] == 1 else outputs
 
 
+@saveable
 @documented
 @dataclass(eq=False, repr=False)
 class MLPClassifier(Classifier, Convertible):

@@ -40,6 +40,7 @@ CONSTRAINTS: dict[str, list[Any]] = {
     "precision": [StrOptions(set(PRECISIONS)), None],
     "jit": ["boolean", StrOptions({"auto"})],
     "n_threads": [_COUNT, None],
+    "max_memory": [Interval(Real, 1 << 14, None, closed="left"), None],
     **{name: [_COUNT] for name in ("max_iter", "max_fun")},
     **{name: [_POSITIVE] for name in ("learning_rate_init", "epsilon")},
     **{name: [_NOT_NEGATIVE] for name in ("alpha", "power_t", "tol", "weight_decay")},
@@ -49,7 +50,7 @@ CONSTRAINTS: dict[str, list[Any]] = {
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class Parameters(BaseModel):
+class NetworkParameters(BaseModel):
     """The keyword parameters of every multilayer and recurrent estimator.
 
     Parameters
@@ -126,6 +127,9 @@ class Parameters(BaseModel):
         Whether to compile. "auto" does on a CPU, when the job is large enough to gain.
     n_threads : int or None, default=None
         The most CPU threads to use. None means every core that the process may use.
+    max_memory : int or None, default=None
+        The bytes of data on disk that a call may hold at once. None means 512 MiB, or a quarter
+        of the memory that the process may use if that is less.
 
     Attributes
     ----------
@@ -182,6 +186,7 @@ class Parameters(BaseModel):
     precision: str | None = None
     jit: bool | str = "auto"
     n_threads: int | None = None
+    max_memory: float | None = None
 
     _auto_batch_size: ClassVar = 200
 
@@ -191,17 +196,6 @@ class Parameters(BaseModel):
         if not all(isinstance(size, Integral) and int(size) > 0 for size in listed):
             raise ValueError(f"hidden_layer_sizes must be > 0 and whole numbers, got {sizes!r}.")
         return [int(size) for size in listed]
-
-    def _check_combination(self, partial: bool, validates: bool) -> None:
-        if partial and self.early_stopping:
-            raise ValueError("partial_fit does not support early_stopping=True")
-        batched = {"dropout": self.dropout, "weight_decay": self.weight_decay, "X_val": validates}
-        if self.solver == "lbfgs" and (names := [name for name, on in batched.items() if on]):
-            raise ValueError(f'{names[0]} needs solver="adam" or "sgd": L-BFGS takes no batches.')
-        if self.weight_decay * self.learning_rate_init >= 1:
-            raise ValueError(
-                "weight_decay * learning_rate_init must be below 1, or no weight lasts."
-            )
 
     def _rule(self, n_rows: int) -> Rule:
         method: Adam | Momentum = Momentum(float(self.momentum), self.nesterovs_momentum)

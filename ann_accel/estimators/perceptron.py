@@ -21,27 +21,32 @@ from ann_accel.core.activations import ACTIVATIONS, identity, step
 from ann_accel.core.multilayer import Multilayer
 from ann_accel.core.steps import Predict, Readout
 from ann_accel.data.labels import agreed_classes, class_weights, encode, find_classes
-from ann_accel.data.matrices import as_matrix, float_dtype, for_precision
+from ann_accel.data.matrices import as_matrix, as_numbers, check_finite, float_dtype, for_precision
 from ann_accel.data.resident import is_cupy, look_up
-from ann_accel.estimators.base import BaseModel, Continuation
-from ann_accel.estimators.classifier import CLASS_WEIGHT, accuracy
+from ann_accel.data.sources import is_on_disk, unwrapped
+from ann_accel.data.targets import check_weights
+from ann_accel.estimators.base import BaseModel
+from ann_accel.estimators.classifier import CLASS_WEIGHT
+from ann_accel.estimators.metrics import accuracy
 from ann_accel.estimators.parameters import CONSTRAINTS
+from ann_accel.estimators.saving import saveable
 from ann_accel.training import passes
 from ann_accel.training.epochs import Settings, Watcher
 from ann_accel.training.examples import Examples
-from ann_accel.training.online import Online, Penalties, Start, narrowed
-from ann_accel.training.order import RowOrder
+from ann_accel.training.online import Online, Penalties, Start, narrowed, used_columns
+from ann_accel.training.order import Continuation, RowOrder
 from ann_accel.training.problem import Parameters
 from ann_accel.training.record import Memory
 from ann_accel.training.split import Rows, Split
 
 # Mistakes on this share of the rows bring a warning. No line does better on XOR.
 INSEPARABLE_SHARE = 0.25
+FEW_MISTAKES = 10
 
 _LINEAR = Multilayer(ACTIVATIONS["identity"])
 _SHARED = (
     *("alpha", "max_iter", "shuffle", "verbose", "random_state", "warm_start"),
-    *("early_stopping", "n_iter_no_change", "backend", "jit", "n_threads"),
+    *("early_stopping", "n_iter_no_change", "backend", "jit", "n_threads", "max_memory"),
 )
 
 
@@ -50,6 +55,7 @@ class _Printing(Watcher):
         print(line)
 
 
+@saveable
 @dataclass(kw_only=True, eq=False, repr=False)
 class Perceptron(ClassifierMixin, BaseModel):
     """Rosenblatt's perceptron, in place of scikit-learn's.
@@ -89,7 +95,7 @@ class Perceptron(ClassifierMixin, BaseModel):
     class_weight : dict, "balanced" or None, default=None
     warm_start : bool, default=False
         Whether `fit` starts from the current weights.
-    backend, jit, n_threads
+    backend, jit, n_threads, max_memory
         As for `MLPClassifier`, except that `jit="auto"` always compiles training on a CPU.
 
     Attributes
@@ -99,7 +105,7 @@ class Perceptron(ClassifierMixin, BaseModel):
     mistakes_ : ndarray of shape (n_iter_, n_units)
         The rows that each unit got wrong in each epoch. One that has stopped repeats its last.
     separated_ : bool
-        Whether every unit went through its last epoch without a mistake.
+        Whether the units classify all of the last call's training rows rightly.
     classes_, n_iter_, t_, n_features_in_, feature_names_in_
         As in scikit-learn.
     """
@@ -123,6 +129,7 @@ class Perceptron(ClassifierMixin, BaseModel):
     backend: str = "cpu"
     jit: bool | str = "auto"
     n_threads: int | None = None
+    max_memory: float | None = None
 
     _weights_name: ClassVar = "coef_"
     _parameter_constraints: ClassVar = {
@@ -177,8 +184,10 @@ class Perceptron(ClassifierMixin, BaseModel):
         self, data: tuple[Any, Any, Any], start: tuple[Any, Any], classes: Any, partial: bool
     ) -> str | None:
         backend, fresh = self._backend(), not self.__sklearn_is_fitted__()
-        X = _by_rows(self._features(backend, data[0], fresh))
-        given = self._with_targets(Examples(X), *data[1:], fresh)
+        with self._whole(backend, data, by_name=not fresh) as (X, y, weight):
+            X = _by_rows(self._features(backend, X, fresh))
+            given = self._with_targets(Examples(X), y, weight, fresh)
+        check_weights(given.weight)
         if given.y.ndim != 1:
             raise ValueError(f"y should be a 1d array of classes, not of shape {given.y.shape}.")
         found = find_classes(given.y)
@@ -188,10 +197,11 @@ class Perceptron(ClassifierMixin, BaseModel):
         if len(self.classes_) < 2:
             raise ValueError("The number of classes has to be greater than one; got 1 class")
         examples = given._replace(y=encode(given.y, found, self.classes_))
-        first, widen = self._start(examples, *start, partial), None
-        if partial and scipy.sparse.issparse(X) and X.nnz < X.shape[1]:
-            examples, weights, widen = narrowed(examples, first.weights)
-            first = first._replace(weights=weights)
+        dtype = float_dtype(X.dtype if fresh else np.asarray(start[1]).dtype)
+        first, widen = self._start(examples, *start, dtype, partial), None
+        if used := used_columns(X):
+            weights, widen = narrowed(first.weights, used[0])
+            examples, first = examples._replace(X=used[1]), first._replace(weights=weights)
 
         held_out = (
             (float(self.validation_fraction), examples.y[:, 0]) if self.early_stopping else ()
@@ -208,10 +218,16 @@ class Perceptron(ClassifierMixin, BaseModel):
         cut_short = learner.run(order)
 
         self.mistakes_, (weights, bias) = np.array(learner.mistakes), learner.weights()
-        self.n_iter_, self.separated_ = len(self.mistakes_), not self.mistakes_[-1].any()
+        if max(abs(weights).max(), abs(bias).max()) > np.finfo(dtype).max:
+            raise ValueError(f"The weights overflow {dtype}. Scale the inputs, or lower eta0.")
+        self.n_iter_, wrong = len(self.mistakes_), self.mistakes_[-1].sum()
+        self.separated_ = not wrong
+        if 0 < wrong <= FEW_MISTAKES and not partial:  # They may have been the last ones needed.
+            rows = np.sort(order.training)
+            right = _unit_accuracy(backend, examples, rows, first.label)([weights, bias])
+            self.separated_ = bool((right == 1).all())
         self.t_ = getattr(self, "t_", 1.0) + self.n_iter_ * examples.n_rows
         self._continuation = Continuation(Memory(), order.bookmark(partial), self.random_state)
-        dtype = float_dtype(X.dtype if fresh else np.asarray(start[1]).dtype)
         coef = widen(weights.T) if widen else weights.T
         self.intercept_, self.coef_ = bias.astype(dtype), coef.astype(dtype, copy=False)
         return self._warning(cut_short, len(order.training))
@@ -228,23 +244,31 @@ class Perceptron(ClassifierMixin, BaseModel):
                 "Maximum number of iteration reached before convergence. Consider increasing "
                 "max_iter to improve the fit."
             )
-        if (worst := self.mistakes_[-1].max()) < INSEPARABLE_SHARE * n_rows or self.n_iter_ < 2:
+        if (
+            (worst := self.mistakes_[-1].max()) < INSEPARABLE_SHARE * n_rows
+            or self.n_iter_ < 2
+            or self.separated_
+        ):
             return None
         return (
             f"The perceptron did not separate the classes: its last epoch got {worst} of {n_rows} "
             "rows wrong. If they are not linearly separable, as XOR is not, use MLPClassifier."
         )
 
-    def _start(self, examples: Examples, coef: Any, intercept: Any, partial: bool) -> Start:
-        weights = class_weights(self.class_weight, self.classes_, examples.y, None, partial)
-        binary = len(self.classes_) == 2
-        labels = np.arange(binary, len(self.classes_))
-        shape = (len(labels), examples.X.shape[1])
-        coef, bias = (
-            _initial(coef, shape, "coef_init"),
-            _initial(intercept, shape[:1], "intercept_init"),
+    def _start(
+        self, examples: Examples, coef: Any, intercept: Any, dtype: Any, partial: bool
+    ) -> Start:
+        classes, codes = self.classes_, examples.y[:, 0]
+        weights = class_weights(
+            self.class_weight, classes, lambda: np.bincount(codes, None, len(classes)), partial
         )
-        return Start(coef, bias, labels, weights[labels], weights[0] if binary else 1.0)
+        labels, outside = (
+            (np.array([1]), weights[0]) if len(classes) == 2 else (np.arange(len(classes)), 1.0)
+        )
+        shape = (len(labels), examples.X.shape[1])
+        coef = _initial(coef, shape, dtype, "coef_init")
+        bias = _initial(intercept, shape[:1], dtype, "intercept_init")
+        return Start(coef, bias, labels, weights[labels], outside)
 
     def _penalties(self) -> Penalties:
         l1_share = {"l2": 0.0, "l1": 1.0}.get(self.penalty or "", float(self.l1_ratio))
@@ -254,44 +278,48 @@ class Perceptron(ClassifierMixin, BaseModel):
         )
 
     def _features(self, backend: Backend, X: Any, reset: bool) -> Any:
-        matrix = as_matrix(X, resident=backend.name == "cuda")
-        self._check_columns(X, matrix.shape[1], reset)
+        X, header = unwrapped(X)
+        named, matrix = (
+            X if header is None else header,
+            as_numbers(X, resident=backend.name == "cuda"),
+        )
+        check_finite(matrix, "X", given=named)
+        self._check_columns(named, matrix.shape[1], reset)
         return matrix
 
     def _outputs(self, X: Any, readout: Readout) -> Any:
-        backend = self._backend()
-        matrix, coef = self._features(backend, X, reset=False), _dense(self.coef_)
-        dtype = float_dtype(np.result_type(matrix.dtype, coef.dtype))
+        backend, coef = self._backend(), self.coef_
+        matrix, bias = self._features(backend, X, reset=False), np.reshape(self.intercept_, -1)
         units = 1 if len(self.classes_) == 2 else len(self.classes_)
-        bias = np.asarray(self.intercept_, dtype).reshape(-1)
-        if (coef.shape, len(bias)) != ((units, matrix.shape[1]), units):
+        if (np.shape(coef), len(bias)) != ((units, matrix.shape[1]), units):
             raise ValueError(
-                f"coef_ and intercept_ have the shapes {coef.shape} and {bias.shape}, which do not "
-                f"fit {matrix.shape[1]} features and {len(self.classes_)} classes."
+                f"coef_ and intercept_ have the shapes {np.shape(coef)} and {bias.shape}, which do "
+                f"not fit {matrix.shape[1]} features and {len(self.classes_)} classes."
             )
-        parameters, inputs = (
-            [np.asarray(coef.T, dtype), bias],
-            Examples(for_precision(matrix, dtype)),
-        )
-        return passes.predict(
-            backend, Predict(_LINEAR, readout), parameters, inputs, resident=is_cupy(X)
-        )
+        if used := used_columns(matrix):
+            coef, matrix = coef[:, np.append(used[0], 0)], used[1]
+        dtype = float_dtype(np.result_type(matrix.dtype, (coef := _dense(coef)).dtype))
+        parameters = [np.asarray(coef.T, dtype), np.asarray(bias, dtype)]
+        function, inputs = Predict(_LINEAR, readout), Examples(for_precision(matrix, dtype))
+        return passes.predict(backend, function, parameters, inputs, resident=is_cupy(X))
 
     def decision_function(self, X: Any) -> Any:
         """Return each unit's weighted sum: a number a row for two classes, and a row for more."""
         check_is_fitted(self)
-        sums = self._outputs(X, identity)
+        sums = self._piecewise(X, lambda part: self._outputs(part, identity))
         return sums[:, 0] if sums.shape[1] == 1 else sums
 
     def predict(self, X: Any) -> Any:
         """Return each row's class."""
         check_is_fitted(self)
         readout = step if len(self.classes_) == 2 else readouts.largest
-        return look_up(self.classes_, self._outputs(X, readout)[:, 0])
+        return self._piecewise(
+            X, lambda part: look_up(self.classes_, self._outputs(part, readout)[:, 0])
+        )
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the share of rows whose class is predicted."""
-        return accuracy(*self._compared(X, y, sample_weight))
+        return accuracy(self._comparisons(X, y, sample_weight))
 
     def sparsify(self) -> Self:
         """Store `coef_` as a sparse matrix, which is smaller after an L1 penalty."""
@@ -316,12 +344,12 @@ def _by_rows(X: Any) -> Any:
         X = X.copy()
         X.sum_duplicates()
     scattered = isinstance(X, np.ndarray) and abs(X.strides[1]) > abs(X.strides[0])
-    return np.ascontiguousarray(X) if scattered else X
+    return np.ascontiguousarray(X) if scattered and not is_on_disk(X.base) else X
 
 
-def _initial(given: Any, shape: tuple[int, ...], name: str) -> Any:
+def _initial(given: Any, shape: tuple[int, ...], dtype: Any, name: str) -> Any:
     if given is None:
-        return np.zeros(shape)
+        return np.broadcast_to(dtype.type(0), shape)
     given = _dense(given)
     if given.shape != shape and (shape[0] > 1 or given.size != math.prod(shape)):
         raise ValueError(f"Provided {name} does not match dataset: {given.shape} is not {shape}.")

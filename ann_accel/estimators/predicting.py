@@ -15,13 +15,15 @@ from ann_accel.core.multilayer import Multilayer
 from ann_accel.core.steps import Predict, Readout, Reveal
 from ann_accel.data.matrices import as_numbers, check_finite, float_dtype
 from ann_accel.data.resident import is_cupy
+from ann_accel.data.sources import unwrapped
 from ann_accel.estimators import preparation
-from ann_accel.estimators.parameters import Parameters
-from ann_accel.training import passes, problem
+from ann_accel.estimators.parameters import NetworkParameters
+from ann_accel.training import passes
 from ann_accel.training.examples import Examples
+from ann_accel.training.problem import Parameters
 
 
-class Predicting(Parameters):
+class Predicting(NetworkParameters):
     _weights_name: ClassVar = "coefs_"
 
     def __sklearn_tags__(self) -> Tags:
@@ -59,15 +61,22 @@ class Predicting(Parameters):
         """Undo `_read`."""
         return inputs.X
 
+    def _for_scorers(self) -> Any:
+        """Return a copy that takes what `_as_given` returns."""
+        return self._copy(without={"feature_names_in_"})
+
     def _inputs(self, backend: backends.Backend, X: Any, reset: bool, name: str = "X") -> Examples:
+        X, header = unwrapped(X)
         inputs, named = self._read(X, name, backend.name == "cuda")
-        allow_nan = self.missing != "error" if reset else preparation.fills(self)
+        named = named if header is None else header
+        fitted = self.__sklearn_is_fitted__()
+        allow_nan = preparation.fills(self) if fitted else self.missing != "error"
         check_finite(
             inputs.X,
             name,
             given=named,
             allow_nan=allow_nan,
-            remedy=preparation.REMEDY,
+            remedy=preparation.LATE_REMEDY if fitted else preparation.REMEDY,
             bounds=inputs.bounds,
         )
         self._check_columns(named, inputs.X.shape[1], reset)
@@ -78,6 +87,9 @@ class Predicting(Parameters):
 
     def _run(self, X: Any, function: Predict | Reveal, finish: Callable[[Any], Any]) -> Any:
         """Run a step on X as the user gave it. The outputs for a CuPy array stay on the card."""
+        return self._piecewise(X, lambda part: self._answer(part, function, finish))
+
+    def _answer(self, X: Any, function: Predict | Reveal, finish: Callable[[Any], Any]) -> Any:
         backend = self._backend()
         inputs = self._inputs(backend, X, reset=False)
         dtype = self._dtype(np.result_type(inputs.X.dtype, np.asarray(self.coefs_[0]).dtype))
@@ -87,14 +99,14 @@ class Predicting(Parameters):
         )
         trained = getattr(self, "t_", 0)
         outputs = passes.predict(backend, function, parameters, ready, None, trained, is_cupy(X))
-        return self._arranged(finish(outputs), X, inputs)
+        return self._arranged(finish(outputs), unwrapped(X)[0], inputs)
 
     def _dtype(self, natural: np.dtype[Any]) -> np.dtype[Any]:
         if self.precision:
             return np.dtype(backends.PRECISIONS[self.precision])
         return float_dtype(natural)
 
-    def _keep_parameters(self, parameters: problem.Parameters) -> None:
+    def _keep_parameters(self, parameters: Parameters) -> None:
         self.__dict__.update(coefs_=parameters[::2], intercepts_=parameters[1::2])
 
     def _listed_parameters(self) -> list[Any]:
@@ -102,9 +114,7 @@ class Predicting(Parameters):
             array for pair in zip(self.coefs_, self.intercepts_, strict=False) for array in pair
         ]
 
-    def _parameters(
-        self, dtype: np.dtype[Any], sizes: list[int] | None = None
-    ) -> problem.Parameters:
+    def _parameters(self, dtype: np.dtype[Any], sizes: list[int] | None = None) -> Parameters:
         """Return the current weights, which users may have edited, after checking their shapes."""
         parameters = [np.asarray(array, dtype) for array in self._listed_parameters()]
         own = [len(self.coefs_[0]), *(np.size(bias) for bias in self.intercepts_)]

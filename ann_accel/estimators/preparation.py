@@ -1,6 +1,8 @@
 """`missing` and `standardize`: statistics from the training rows, and their use on any rows."""
 
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from functools import reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -8,8 +10,9 @@ import scipy.sparse
 from ann_accel.core.inputs import Statistics
 from ann_accel.data import statistics
 from ann_accel.data.matrices import for_precision, is_missing
-from ann_accel.data.resident import to_host
-from ann_accel.training.examples import Examples
+from ann_accel.data.resident import take, to_host
+from ann_accel.training.examples import Examples, joined
+from ann_accel.training.ranks import Ranks
 from ann_accel.training.split import Rows
 
 FITTED = (
@@ -20,8 +23,64 @@ REMEDY = (
     'Fill it in, or fit with missing="mean" or "median" to have that done, or with '
     'missing="drop" to leave incomplete rows out of training.'
 )
+LATE_REMEDY = 'Fill it in. Only a model whose first fit had missing="mean", "median" or "drop" can.'
+TARGET_REMEDY = 'missing="drop" leaves such rows out.'
 # float32 loses a column's detail once its mean is this many times its spread.
 LARGE_OFFSET = 1e3
+
+
+class Training(NamedTuple):
+    """The rows that statistics come from."""
+
+    parts: Callable[[], Iterable[tuple[Examples, Rows | None]]]  # None: all of a part's rows
+    ranks: Ranks
+    sampling: float | None  # the share that medians are taken from; None if all are in one place
+
+    def weighted(self, of_inputs: bool) -> Iterator[tuple[Any, Rows, Any]]:
+        """Yield this rank's X or y in parts, with the rows that count and their weights."""
+        for examples, given in self.parts():
+            rows = np.arange(examples.n_rows) if given is None else np.sort(given)
+            own = examples.input_rows(rows) if of_inputs else examples.target_rows(rows)
+            if (masses := examples.masses()) is None or examples.weight is None:
+                weight = np.broadcast_to(1.0, len(own))
+            elif of_inputs and examples.bounds is not None:  # All steps feed the weighted targets.
+                lengths = np.diff(examples.bounds)[rows]
+                weight = (masses[rows] / (lengths if examples.stepwise else 1.0)).repeat(lengths)
+            else:
+                weight = examples.weight[own, 0].astype(np.float64)
+            if not weight.all():
+                own, weight = own[weight > 0], weight[weight > 0]
+            if len(own):
+                yield examples.X if of_inputs else examples.y, own, weight
+
+    def moments(self, of_inputs: bool) -> tuple[statistics.Moments, float]:
+        """Return the moments over all ranks, and the rows' total weight."""
+        own = ((statistics.moments(*part), part[2].sum()) for part in self.weighted(of_inputs))
+        if not (merged := reduce(_merged, self.ranks.gather(reduce(_merged, own, None)))):
+            raise ValueError("sample_weight is zero for every row that is left to train on.")
+        return merged
+
+    def medians(self) -> Any:
+        if self.sampling is None:
+            return statistics.medians(*next(self.weighted(of_inputs=True)))
+        random, samples = np.random.default_rng(0), []
+        for X, rows, weight in self.weighted(of_inputs=True):
+            picked = random.random(len(rows)) < self.sampling
+            picked[0] = True
+            share = min(self.sampling, 1.0)
+            samples.append(Examples(to_host(take(X, rows[picked])), None, weight[picked] / share))
+        sample = joined([part for parts in self.ranks.gather(samples) for part in parts])
+        return statistics.medians(sample.X, np.arange(sample.n_rows), sample.weight)
+
+    def class_totals(self, n_classes: int) -> Any:
+        totals = np.zeros(n_classes)
+        for y, rows, weight in self.weighted(of_inputs=False):
+            totals += np.bincount(y[rows, 0], weight, n_classes)
+        return self.ranks.add(totals)
+
+
+def _merged(a: Any, b: Any) -> Any:
+    return (a[0].merged(b[0]), a[1] + b[1]) if a and b else a or b
 
 
 def complete(examples: Examples, inputs_too: bool) -> Rows:
@@ -38,20 +97,6 @@ def complete(examples: Examples, inputs_too: bool) -> Rows:
     return np.flatnonzero(~lacking)
 
 
-def _weighted_rows(examples: Examples, rows: Rows | None, of_inputs: bool) -> tuple[Rows, Any]:
-    """Return the rows of X or of y that training sees, and their sample weights."""
-    rows = np.arange(examples.n_rows) if rows is None else np.sort(rows)
-    own = examples.input_rows(rows) if of_inputs else examples.target_rows(rows)
-    if examples.weight is None:
-        return own, np.broadcast_to(1.0, len(own))
-    weight = examples.weight[examples.target_rows(rows), 0].astype(np.float64)
-    if examples.bounds is not None and of_inputs and not examples.stepwise:
-        weight = weight.repeat(np.diff(examples.bounds)[rows])
-    if not weight.any():
-        raise ValueError("sample_weight is zero for every row that is left to train on.")
-    return own[weight > 0], weight[weight > 0] / weight.max()
-
-
 def _scale(moments: statistics.Moments, name: str) -> Any:
     if not np.isfinite(scale := moments.scale()).all():
         raise ValueError(f"Column {np.isfinite(scale).argmin()} of {name} is too large to square.")
@@ -59,27 +104,25 @@ def _scale(moments: statistics.Moments, name: str) -> Any:
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def learn_inputs(model: Any, examples: Examples, rows: Rows | None) -> list[int]:
+def learn_inputs(model: Any, training: Training) -> list[int]:
     """Set a model's statistics of X. Return the columns that have no value, and are ignored."""
     if model.missing == "error" and not model.standardize:
         return []
-    chosen = (examples.X, *_weighted_rows(examples, rows, of_inputs=True))
-    moments = statistics.moments(*chosen)
+    moments, total = training.moments(of_inputs=True)
     empty = np.equal(moments.weight, 0)
     if model.missing != "error":
-        model.fill_values_ = (
-            moments.mean if model.missing == "mean" else statistics.medians(*chosen)
-        )
-        moments = moments.filled(model.fill_values_, chosen[2].sum())
+        fill = moments.mean if model.missing == "mean" else training.medians()
+        model.fill_values_ = np.where(np.isnan(fill), moments.mean, fill)
+        moments = moments.filled(model.fill_values_, total)
     model.input_mean_ = moments.mean if model.standardize else np.zeros(len(empty))
     model.input_scale_ = np.where(empty, np.inf, _scale(moments, "X") if model.standardize else 1.0)
     return np.flatnonzero(empty).tolist()
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def learn_targets(model: Any, examples: Examples, rows: Rows | None, positive: bool) -> None:
+def learn_targets(model: Any, training: Training, positive: bool) -> None:
     """Targets that have to stay `positive` are only divided by their mean."""
-    moments = statistics.moments(examples.y, *_weighted_rows(examples, rows, of_inputs=False))
+    moments, _ = training.moments(of_inputs=False)
     model.target_mean_, model.target_scale_ = moments.mean, _scale(moments, "y")
     if positive:
         model.target_mean_ = np.zeros_like(moments.mean)

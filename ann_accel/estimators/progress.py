@@ -1,13 +1,16 @@
 """Follows a fit for its user: printed lines or a progress bar, and scikit-learn's callbacks."""
 
+import math
 import shutil
 import sys
 import time
 from collections.abc import Callable
 from typing import Any, Self
 
+from ann_accel.estimators.calls import Call
 from ann_accel.training.epochs import Watcher
 from ann_accel.training.problem import Parameters
+from ann_accel.training.ranks import Ranks
 from ann_accel.training.record import Record
 
 BAR_FORMAT = "{desc} |{bar}| {elapsed}, {remaining} left{postfix}"
@@ -16,10 +19,12 @@ BAR_FORMAT = "{desc} |{bar}| {elapsed}, {remaining} left{postfix}"
 class Progress(Watcher):
     """Lasts for one call to `fit` or `partial_fit`."""
 
-    def __init__(self, model: Any, data: tuple[Any, Any, Any], partial: bool) -> None:
+    def __init__(self, model: Any, call: Call, ranks: Ranks) -> None:
         super().__init__(model.max_time)
+        data, partial, self._ranks = call.data, call.partial, ranks
+        self._verbose = model.verbose and ranks.rank == 0
         self._model, self._epochs = model, 1 if partial else int(model.max_iter)
-        self._wants_bar = model.verbose and not partial and sys.stdout and sys.stdout.isatty()
+        self._wants_bar = self._verbose and not partial and sys.stdout and sys.stdout.isatty()
         self._bar: Any = None
         self._context: Any = None
         self._done, self.was_stopped = 0, False
@@ -41,13 +46,19 @@ class Progress(Watcher):
 
     def follow(self, record: Record, snapshot: Callable[[Parameters], Any]) -> None:
         """Start on a solver's record. `snapshot` makes a model of it, with the given weights."""
-        self._record, self._snapshot = record, snapshot
+        self._record, self._snapshot, self._done = record, snapshot, len(record.losses)
         if self._wants_bar:
             from tqdm import tqdm
 
             columns, rows = shutil.get_terminal_size()  # tqdm hides where the size reads as zero.
             options = {"bar_format": BAR_FORMAT, "miniters": 0, "ncols": columns - 1, "nrows": rows}
-            self._bar = tqdm(desc=self._title(), total=1.0, file=sys.stdout, **options)
+            self._bar = tqdm(
+                desc=self._title(),
+                total=1.0,
+                initial=self._done / self._epochs,
+                file=sys.stdout,
+                **options,
+            )
 
     def _title(self) -> str:
         kind = "Iteration" if self._model.solver == "lbfgs" else "Epoch"
@@ -60,7 +71,7 @@ class Progress(Watcher):
     def has_time(self, share: float = 0.0) -> bool:
         if self._bar is not None:
             self._draw(self._done + share)
-        return super().has_time()
+        return self.max_seconds == math.inf or self._ranks.first(super().has_time())
 
     def begin(self) -> None:
         if self._context is not None:
@@ -68,7 +79,7 @@ class Progress(Watcher):
             self._task.call_on_fit_task_begin(**self._arguments)
 
     def report(self, line: str) -> None:
-        if self._model.verbose and self._bar is None:
+        if self._verbose and self._bar is None:
             print(line)
 
     def say(self, line: str) -> None:
@@ -86,6 +97,7 @@ class Progress(Watcher):
             self.was_stopped = self._task.call_on_fit_task_end(
                 **self._arguments, reconstruction_attributes=lambda: vars(self._snapshot(weights()))
             )
+        self.was_stopped = self._ranks.any(self.was_stopped)
         return self.was_stopped
 
 

@@ -17,6 +17,7 @@ from ann_accel.estimators.classifier import Classifier
 from ann_accel.estimators.fitting import BaseNetwork
 from ann_accel.estimators.parameters import documented
 from ann_accel.estimators.regressor import Regressor
+from ann_accel.estimators.saving import saveable
 from ann_accel.training.examples import Examples
 from ann_accel.training.problem import Parameters
 from ann_accel.training.rules import Rule
@@ -55,7 +56,8 @@ class OnSequences(BaseNetwork):
     target_per: str = "auto"
 
     _auto_batch_size: ClassVar = 32
-    _answers_flat: ClassVar = False  # scikit-learn's metrics take all steps as one array.
+    _streams: ClassVar = False
+    _answers_flat = False
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -91,6 +93,12 @@ class OnSequences(BaseNetwork):
         lengths = np.diff(inputs.bounds)
         return sequences.separated(inputs.X, inputs.bounds, lengths.min() == lengths.max())
 
+    def _for_scorers(self) -> Any:
+        """scikit-learn's metrics take all steps as one array."""
+        copy = super()._for_scorers()
+        copy._answers_flat = True
+        return copy
+
     def _arranged(self, outputs: Any, X: Any, inputs: Examples) -> Any:
         if self.target_per_ == "sequence" or self._answers_flat:
             return outputs
@@ -100,6 +108,10 @@ class OnSequences(BaseNetwork):
         if reset:
             guess = "step" if sequences.has_steps(y, inputs.bounds) else "sequence"
             self.target_per_ = guess if self.target_per == "auto" else self.target_per
+        elif self.target_per not in ("auto", self.target_per_):
+            raise ValueError(
+                f'target_per has changed, but the model answers by "{self.target_per_}".'
+            )
         inputs = inputs._replace(stepwise=self.target_per_ == "step")
         if inputs.stepwise and y is not None:
             y, weight = _by_step(inputs.bounds, y, weight)
@@ -111,18 +123,20 @@ class OnSequences(BaseNetwork):
             bounds = np.cumsum([0, *map(len, predicted)])
             y, weight = _by_step(bounds, y, weight)
             predicted = sequences.joined(predicted, bounds, "The prediction")
-        return y, to_host(predicted), to_host(weight)
+        return to_host(y), to_host(predicted), to_host(weight)
 
 
 def _by_step(bounds: Any, y: Any, weight: Any) -> tuple[Any, Any]:
     """Return a target and a weight for each step. A sequence's weight goes to all its steps."""
     if sequences.has_steps(weight, bounds):
         weight = sequences.joined(weight, bounds, "sample_weight")
-    elif (weight := as_weights(weight, len(bounds) - 1, np.dtype(np.float64))) is not None:
+        weight = weight[:, 0] if np.shape(weight)[1:] == (1,) else weight
+    elif (weight := as_weights(weight, len(bounds) - 1)) is not None:
         weight = weight[:, 0].repeat(np.diff(bounds))
     return sequences.joined(y, bounds, "y"), weight
 
 
+@saveable
 @documented
 @dataclass(eq=False, repr=False)
 class RNNClassifier(OnSequences, Classifier):
@@ -137,6 +151,7 @@ class RNNClassifier(OnSequences, Classifier):
     _parameter_constraints: ClassVar = Classifier._parameter_constraints | _CONSTRAINTS
 
 
+@saveable
 @documented
 @dataclass(eq=False, repr=False)
 class RNNRegressor(OnSequences, Regressor):

@@ -1,25 +1,27 @@
 """Regression by a network, and the multilayer regressor."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, ClassVar, Self
 
 from sklearn.base import RegressorMixin
-from sklearn.metrics import r2_score
 from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from ann_accel.core.losses import LOSSES, Loss
 from ann_accel.core.steps import Readout
-from ann_accel.data.resident import affine, to_host
+from ann_accel.data.resident import affine
 from ann_accel.data.targets import as_targets
 from ann_accel.estimators import preparation
+from ann_accel.estimators.calls import Call
 from ann_accel.estimators.conversion import Convertible
-from ann_accel.estimators.fitting import BaseNetwork, Call, Targets, has_stochastic_solver
+from ann_accel.estimators.fitting import BaseNetwork, Targets, has_stochastic_solver
+from ann_accel.estimators.metrics import r2
 from ann_accel.estimators.parameters import CONSTRAINTS, documented
+from ann_accel.estimators.saving import saveable
 from ann_accel.training.examples import Examples
-from ann_accel.training.split import Rows
 
 _LOSSES = {name for name, loss in LOSSES.items() if loss.output in ("identity", "exp")}
 
@@ -67,38 +69,44 @@ class Regressor(RegressorMixin, BaseNetwork):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the coefficient of determination, R², averaged over the targets."""
-        return self._metric(*self._compared(X, to_host(y), sample_weight))
+        return r2(self._comparisons(X, y, sample_weight))
 
     def _unscaled(self, outputs: Any) -> Any:
         if getattr(self, "target_scale_", None) is not None:
-            outputs = affine(outputs, self.target_scale_, self.target_mean_)
+            scale, mean = self.target_scale_, self.target_mean_
+            outputs = affine(
+                outputs, scale, mean, (abs(mean) > preparation.LARGE_OFFSET * scale).any()
+            )
         return outputs[:, 0] if outputs.shape[1] == 1 else outputs
 
     def _decision(self) -> Readout:
         return self._output_function()
 
-    def _targets(self, y: Any, fresh: bool, partial: bool, classes: Any = None) -> Targets:
+    def _targets(
+        self, y: Any, fresh: bool, partial: bool, classes: Any = None, found: Any = None
+    ) -> Targets:
         y = as_targets(y)
         if self.loss == "poisson" and y.min() < 0:
             raise ValueError(f'loss="poisson" takes no negative targets, but y holds {y.min()}.')
         return Targets(y, y.shape[1], LOSSES[self.loss])
 
-    def _learn_targets(self, examples: Examples, rows: Rows | None, loss: Loss) -> None:
-        if self.standardize:
-            preparation.learn_targets(self, examples, rows, positive=loss.output == "exp")
-
-    def _balanced(self, examples: Examples, training: Examples, partial: bool) -> Examples:
-        if getattr(self, "target_scale_", None) is None:
-            return examples
-        return examples._replace(y=(examples.y - self.target_mean_) / self.target_scale_)
+    def _adjustment(
+        self, training: preparation.Training, loss: Loss, fresh: bool, partial: bool
+    ) -> Callable[[Examples], Examples]:
+        if not self.standardize:
+            return lambda examples: examples
+        if fresh:
+            preparation.learn_targets(self, training, positive=loss.output == "exp")
+        return lambda e: e._replace(y=(e.y - self.target_mean_) / self.target_scale_)
 
     def _metric(self, y: Any, decisions: Any, weight: Any) -> float:
-        return float(r2_score(y, decisions, sample_weight=weight))
+        return r2([(y, decisions, weight)])
 
-    def _for_metrics(self, y: Any) -> Any:
-        return as_targets(y).reshape(y.shape)
+    def _decoded(self, y: Any) -> Any:
+        return y[:, 0] if y.shape[1] == 1 else y
 
 
+@saveable
 @documented
 @dataclass(eq=False, repr=False)
 class MLPRegressor(Regressor, Convertible):

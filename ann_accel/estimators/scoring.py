@@ -1,46 +1,48 @@
 """`scoring`: how a model's validation rows are judged."""
 
-from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from sklearn.metrics import get_scorer
 
-from ann_accel.training.examples import Examples
+from ann_accel.training.examples import Examples, joined
 from ann_accel.training.problem import Parameters, Problem
+from ann_accel.training.ranks import Ranks
 from ann_accel.training.split import Rows
-from ann_accel.training.validation import Validation
+from ann_accel.training.validation import Score, Validation
 
 
 def validation_for(
-    model: Any, problem: Problem, given: Examples, ready: Examples, rows: Rows | None
+    model: Any, problem: Problem, encoded: Examples, ready: Examples, rows: Rows | None
 ) -> Validation:
-    """`given` holds the rows as the user knows them, and `ready` as steps take them."""
-    targets = slice(None) if rows is None else ready.target_rows(rows)
-    y, weight = ready.y[targets], None if ready.weight is None else ready.weight[targets, 0]
+    """`ready` is `encoded` as steps take it: scaled, and weighted by class."""
     # A loss with a kink aims at something other than the mean, which is what R² rewards.
-    scoring = model.scoring or ("loss" if problem.model.loss.piece else None)
-    scorer = None
-    if scoring not in (None, "loss"):
-        scorer = _bound(
-            model, get_scorer(scoring), given if rows is None else given.subset(rows), weight
-        )
-
-    def score(outputs: Any, loss: float, parameters: Parameters) -> float:
-        if scorer:
-            return scorer(parameters)
-        return -loss if scoring else model._metric(y, outputs, weight)
-
+    if model.scoring == "loss" or (model.scoring is None and problem.model.loss.piece):
+        score: Score = lambda outputs, loss, parameters: -loss  # noqa: E731
+    elif model.scoring is None:
+        score = _own_score(model, problem.ranks, ready, rows)
+    else:
+        held = encoded if rows is None else encoded.subset(rows)
+        score = _scorers_score(model, joined(problem.ranks.gather(held)))
     return Validation(ready, rows, model._decision(), score, model.early_stopping)
 
 
-def _bound(model: Any, scorer: Any, held: Examples, weight: Any) -> Callable[[Parameters], float]:
-    X, y = model._as_given(held), model._for_metrics(held.y)
-    weights = {} if weight is None else {"sample_weight": weight}
+def _own_score(model: Any, ranks: Ranks, ready: Examples, rows: Rows | None) -> Score:
+    targets = slice(None) if rows is None else ready.target_rows(rows)
+    y = np.concatenate(ranks.gather(ready.y[targets]))
+    weight = (
+        None if ready.weight is None else np.concatenate(ranks.gather(ready.weight[targets, 0]))
+    )
+    return lambda outputs, *_: model._metric(y, np.concatenate(ranks.gather(outputs)), weight)
 
-    def score(parameters: Parameters) -> float:
-        candidate = model._copy(without={"feature_names_in_"})
+
+def _scorers_score(model: Any, held: Examples) -> Score:
+    scorer, X, y = get_scorer(model.scoring), model._as_given(held), model._decoded(held.y)
+    weights = {} if held.weight is None else {"sample_weight": held.weight[:, 0]}
+
+    def score(outputs: Any, loss: float, parameters: Parameters) -> float:
+        candidate = model._for_scorers()
         candidate._keep_parameters(parameters)
-        candidate._answers_flat = True
         return scorer(candidate, X, y, **weights)
 
     return score

@@ -41,6 +41,10 @@ def table(n_steps: int, columns: Sequence[Any]) -> NDArray[np.float64]:
     return scalars
 
 
+def block_rows(batch_size: int, most_rows: int) -> int:
+    return batch_size * min(BLOCK_BATCHES, max(1, min(BLOCK_ROWS, most_rows) // batch_size))
+
+
 def blocks(
     order: NDArray[np.int64],
     size: int,
@@ -48,9 +52,8 @@ def blocks(
     dtype: np.dtype[Any],
     most_rows: int,
 ) -> Iterator[Block]:
-    block_rows = size * min(BLOCK_BATCHES, max(1, min(BLOCK_ROWS, most_rows) // size))
-    for first in range(0, len(order), block_rows):
-        rows = order[first : first + block_rows]
+    for first in range(0, len(order), length := block_rows(size, most_rows)):
+        rows = order[first : first + length]
         starts, counts = consecutive(len(rows), size)
         if masses is None:
             yield Block(first, rows, starts, counts, counts)
@@ -60,23 +63,21 @@ def blocks(
                 yield Block(first, rows, starts[kept], counts[kept], sums[kept])
 
 
-def tabulate(
-    block: Block, terms: Terms, controls: Controls, settings: Sequence[Any], part_rows: int | None
-) -> tuple[Steps, NDArray[np.int64]]:
-    """Return the steps for `Train`, or for `TrainInParts` if given a part's size.
-
-    With them comes the number of the batch that each step belongs to.
-    """
-    scalars = table(len(block.starts), (*terms, *controls, *settings))
-    if part_rows is None:
-        return Steps(block.rows, block.starts, block.counts, scalars), np.arange(len(scalars))
-    offsets = np.arange(0, block.counts.max(), part_rows)
-    batch, part = np.nonzero(offsets < block.counts[:, None])
-    remaining, scalars = block.counts[batch] - offsets[part], scalars[batch]
+def columns_of(scalars: NDArray[np.float64]) -> tuple[Terms, Controls]:
+    """Return views of a training table's columns, by name."""
     columns = iter(scalars.T)
-    terms, controls = Terms(*islice(columns, len(terms))), Controls(*islice(columns, len(controls)))
+    terms = Terms._make(islice(columns, len(Terms._fields)))
+    return terms, Controls._make(islice(columns, len(Controls._fields)))
+
+
+def in_parts(steps: Steps, part_rows: int) -> tuple[Steps, NDArray[np.int64]]:
+    """Cut steps for `Train` into steps for `TrainInParts`. Return also each one's batch."""
+    offsets = np.arange(0, steps.counts.max(), part_rows)
+    batch, part = np.nonzero(offsets < steps.counts[:, None])
+    remaining, scalars = steps.counts[batch] - offsets[part], steps.scalars[batch]
+    terms, controls = columns_of(scalars)
     controls.last[:] = remaining <= part_rows
     terms.decay[:] *= controls.last  # The L2 term counts once.
     terms.first_row[:] = (terms.first_row + offsets[part]) % 2**32
-    starts = block.starts[batch] + offsets[part]
-    return Steps(block.rows, starts, np.minimum(remaining, part_rows), scalars), batch
+    starts = steps.starts[batch] + offsets[part]
+    return Steps(steps.order, starts, np.minimum(remaining, part_rows), scalars), batch

@@ -1,25 +1,22 @@
-"""Gradient descent in batches: its steps, and its rules for stopping."""
+"""Gradient descent in batches: its epochs, and its rules for stopping."""
 
 import math
-import zlib
-from contextlib import ExitStack
-from typing import Any
+from collections.abc import Callable, Generator
+from contextlib import ExitStack, closing
 
 import numpy as np
 
-from ann_accel.backends.interface import Steps
-from ann_accel.core.cost import Terms
-from ann_accel.core.dropout import scrambled
-from ann_accel.core.steps import Controls, Train, TrainInParts
-from ann_accel.training.batches import Block, blocks, tabulate
+from ann_accel.training.checkpoints import Checkpoint
 from ann_accel.training.epochs import Settings, Watcher, run_epochs, tally
+from ann_accel.training.examples import Examples
 from ann_accel.training.order import RowOrder
-from ann_accel.training.problem import Parameters, Problem, all_finite, zeros_like
+from ann_accel.training.problem import Parameters, Problem, all_finite
 from ann_accel.training.record import Record, divergence
 from ann_accel.training.rules import Rule
 from ann_accel.training.sizing import TRAINING, epochs_to_come, size_job
-from ann_accel.training.split import Rows
+from ann_accel.training.stepping import Outcome, SharedStepper, Stepper
 from ann_accel.training.validation import Validation, Validator, validator
+from ann_accel.training.windows import WindowOrder
 
 # Finite numbers have diverged once (the loss over the very first batch's, the largest weight)
 # passes one of these pairs. New data can raise the loss alone, and a log-loss is capped.
@@ -34,24 +31,37 @@ class Descent:
         problem: Problem,
         rule: Rule,
         settings: Settings,
-        order: RowOrder,
+        order: RowOrder | WindowOrder,
         record: Record,
         watcher: Watcher,
         validation: Validation | None = None,
+        ready: Callable[[Examples], Examples] = lambda window: window,
     ) -> None:
         self._problem, self._rule, self._settings, self._order = problem, rule, settings, order
         self._record, self._memory, self._watcher = record, record.memory, watcher
         self._validation, self._stops_early = validation, bool(validation and validation.decides)
-        self._masses, self._first_parameters = problem.examples.masses(), record.parameters
+        self._first_parameters = record.parameters if self._stops_early else []
+        self._n_rows, self._ready = sum(problem.ranks.gather(order.n_rows)), ready
         self._stack = ExitStack()
         self._validate: Validator | None = None
 
-    def run(self) -> None:
-        record = self._record
+    def run(self, checkpoint: Checkpoint | None = None) -> None:
+        record, limit = self._record, None
+
+        def after(is_over: bool, is_last: bool) -> None:
+            record.is_over = is_over
+            if checkpoint and not record.was_cut:
+                checkpoint.offer(record, self._stepper.state, self._order.bookmark, is_last)
+
+        if not (done := len(record.losses)):
+            record.earlier_samples = self._memory.samples
         try:
             with self._stack:
-                self._load()
-                limit = run_epochs(self, self._settings, self._order, self._watcher)
+                if not record.is_over:
+                    self._start()
+                    limit = run_epochs(
+                        self, self._settings, self._order, self._watcher, done, after
+                    )
         finally:
             record.parameters = record.best or record.parameters
         if not all_finite(record.parameters):
@@ -68,104 +78,78 @@ class Descent:
                 "and the optimization hasn't converged yet."
             )
 
-    def _load(self) -> None:
-        problem, rule, memory, settings = self._problem, self._rule, self._memory, self._settings
-        parameters, optimizer = self._record.parameters, rule.method.optimizer
-        if len(memory.moments) != optimizer.n_moments * len(parameters):
-            memory.moments, memory.updates = zeros_like(parameters) * optimizer.n_moments, 0
-        if problem.dropout and not memory.seed:  # A draw would change scikit-learn's shuffles.
-            memory.seed = zlib.crc32(parameters[1].astype(np.float32).tobytes())
-        n_rows = len(self._order.training)
-        epochs = epochs_to_come([], settings.max_epochs, settings.patience, settings.tol)
-        self._sizing = sizing = size_job(
-            problem.backend,
-            TRAINING,
-            parameters,
-            problem.examples,
-            n_rows * epochs,
-            memory.samples,
-            rule.batch_size,
+    def _start(self) -> None:
+        record, (max_epochs, _, tol, patience) = self._record, self._settings
+        ranks, own_rows = self._problem.ranks, self._order.n_rows
+        epochs = max_epochs if ranks.size > 1 else epochs_to_come([], max_epochs, patience, tol)
+        batch_size = math.ceil(self._rule.batch_size * own_rows / self._n_rows)
+        rows = (own_rows * epochs, record.earlier_samples, batch_size)
+        for _ in range(2):  # What one rank compiles, all do; and then so does the validation.
+            problem = self._problem = self._problem.compiled() if record.compiled else self._problem
+            sizing = size_job(problem.backend, TRAINING, record.parameters, problem.examples, *rows)
+            if record.compiled == (compiled := ranks.any(sizing.compiled)):
+                break
+            record.compiled = compiled
+        self._pays_from = math.inf if ranks.size > 1 else sizing.break_even / own_rows
+        kind = SharedStepper if ranks.size > 1 else Stepper
+        self._stepper = self._stack.enter_context(
+            kind(problem, self._rule, record, sizing, self._n_rows)
         )
-        if sizing.compiled:  # Eager validation would leave BLAS's threads spinning on our cores.
-            self._problem = problem = problem.compiled()
-        in_parts = sizing.step_rows < rule.batch_size
-        self._part_rows = sizing.step_rows if in_parts else None
-        kind = TrainInParts if in_parts else Train
-        function = kind(problem.model, optimizer, rule.weight_decay > 0, bool(rule.clip_norm))
-        state = parameters + memory.moments + (zeros_like(parameters) if in_parts else [])
-        n_scalars = len((*Terms._fields, *Controls._fields, *rule.method.settings(1.0, 1)))
-        job = problem.examples.job(function, state, n_scalars, sizing.step_rows)
-        self._runner = self._stack.enter_context(sizing.load(job))
-        self._stack.callback(self._unload)
         if self._validation:
-            loaded = validator(problem, self._validation, parameters, epochs)
+            loaded = validator(problem, self._validation, record.parameters, epochs)
             self._validate = self._stack.enter_context(loaded)
 
-    def _unload(self) -> None:
-        n = len(self._record.parameters)
-        state = self._runner.read(slice(n + len(self._memory.moments)))
-        self._record.parameters, self._memory.moments = state[:n], state[n:]
-
     def weights(self) -> Parameters:
-        return self._runner.read(slice(len(self._record.parameters)))
+        return self._stepper.weights()
 
-    def train(self, rows: Rows) -> None:
-        self._compile_if_it_now_pays()
-        self._record.losses.append(self._epoch(rows))
-
-    def _compile_if_it_now_pays(self) -> None:
+    def train(self) -> None:
         losses, (max_epochs, _, tol, patience) = self._record.losses, self._settings
-        pays_from = self._sizing.break_even / len(self._order.training)
-        if losses and pays_from < max_epochs - len(losses):
+        if losses and self._pays_from < max_epochs - len(losses):
             to_come = epochs_to_come(
                 losses, max_epochs, patience, None if self._stops_early else tol
             )
-            if to_come > pays_from:
+            if to_come > self._pays_from:
                 self._stack.close()
-                self._problem = self._problem.compiled()
-                self._load()
+                self._record.compiled = True
+                self._start()
+        losses.append(self._epoch())
 
-    def _epoch(self, rows: Rows) -> float:
+    def _epoch(self) -> float:
         """Return the mean of the batches' losses, weighted by their row counts."""
-        backend, memory, size = self._problem.backend, self._memory, self._rule.batch_size
-        total, counted, seen, dtype = 0.0, 0, len(rows), self._record.parameters[0].dtype
-        for block in blocks(rows, size, self._masses, dtype, self._sizing.block_rows):
-            losses, batch = self._run(*self._steps(block, len(rows)))
-            if self._settings.shuffle and backend.name == "cuda":
-                self._order.prepare()  # The card is still busy with these steps.
-            losses = backend.library.download(losses)
-            memory.opening_loss = memory.opening_loss or max(float(losses[batch == 0].sum()), 1.0)
-            total += float((losses * block.counts[batch]).sum())
-            counted, done = counted + int(block.counts.sum()), block.first + len(block.rows)
-            if not (math.isfinite(total) and self._watcher.has_time(done / len(rows))):
-                seen = done
-                break
+        backend, memory, total, counted = self._problem.backend, self._memory, 0.0, 0
+        seen = self._n_rows
+        with closing(self._outcomes()) as outcomes:
+            for losses, batch, counts, done in outcomes:
+                if self._settings.shuffle and backend.name == "cuda":
+                    self._order.prepare()  # The card is still busy with these steps.
+                losses = (
+                    losses if isinstance(losses, np.ndarray) else backend.library.download(losses)
+                )
+                memory.opening_loss = memory.opening_loss or max(
+                    float(losses[batch == 0].sum()), 1.0
+                )
+                total, counted = (
+                    total + float((losses * counts[batch]).sum()),
+                    counted + int(counts.sum()),
+                )
+                if done < self._n_rows and not (
+                    math.isfinite(total) and self._watcher.has_time(done / self._n_rows)
+                ):
+                    seen, self._record.was_cut = done, True
+                    break
         if not counted:
             raise ValueError("sample_weight is zero for every row that is left to train on.")
         memory.samples, memory.epochs = memory.samples + seen, memory.epochs + 1
         return total / counted
 
-    def _steps(self, block: Block, n_rows: int) -> tuple[Steps, Rows]:
-        rule, memory = self._rule, self._memory
-        updates = np.arange(memory.updates + 1, memory.updates + 1 + len(block.starts))
-        rates = rule.schedule.rates(memory, block.first + block.starts, n_rows)
-        terms = self._problem.terms(block.weights)
-        if terms.dropout:
-            terms = terms._replace(first_row=scrambled((updates + memory.seed).astype(np.uint32)))
-        controls = Controls(1.0 - rates * rule.weight_decay, rule.clip_norm or 1.0)
-        settings = rule.method.settings(rates, updates)
-        return tabulate(block, terms, controls, settings, self._part_rows)
-
-    def _run(self, steps: Steps, batch: Rows) -> tuple[Any, Rows]:
-        """Run steps, and count the updates that they made even if they were interrupted."""
-        before = self._runner.steps_done()
-        try:
-            return self._runner.run(steps), batch
-        finally:
-            done = self._runner.steps_done() - before
-            made = int(batch[done] if done < len(batch) else batch[-1] + 1)
-            self._memory.updates += made
-            self._record.has_moved |= made > 0
+    def _outcomes(self) -> Generator[Outcome, None, None]:
+        earlier = 0
+        with closing(self._order.windows(self._rule.batch_size, self._ready)) as windows:
+            for examples, rows in windows:
+                if examples or not self._stepper.is_loaded:
+                    self._stepper.load(examples or self._problem.examples)
+                yield from self._stepper.train(rows, earlier)
+                earlier += len(rows)
 
     def review(self) -> bool:
         record, loss = self._record, self._record.losses[-1]

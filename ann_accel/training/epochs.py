@@ -7,9 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ann_accel.training.order import RowOrder
 from ann_accel.training.problem import Parameters
-from ann_accel.training.split import Rows
 
 
 class Settings(NamedTuple):
@@ -44,8 +42,8 @@ class Watcher:
 
 
 class Learner(Protocol):
-    def train(self, rows: Rows) -> None:
-        """Take the rows in this order, for as long as the watcher has time."""
+    def train(self) -> None:
+        """Take the rows in their current order, for as long as the watcher has time."""
 
     def review(self) -> bool:
         """Judge the epoch, and return True if training is over."""
@@ -53,19 +51,28 @@ class Learner(Protocol):
     def weights(self) -> Parameters: ...
 
 
+class Order(Protocol):
+    def shuffle(self) -> None: ...
+
+
 def run_epochs(
-    learner: Learner, settings: Settings, order: RowOrder, watcher: Watcher
+    learner: Learner,
+    settings: Settings,
+    order: Order,
+    watcher: Watcher,
+    done: int = 0,
+    after: Callable[[bool, bool], None] = lambda is_over, is_last: None,
 ) -> str | None:
     """Train. Return the limit that cut training short, "max_iter" or "max_time", if one did."""
-    for _ in range(settings.max_epochs):
+    for epoch in range(done + 1, settings.max_epochs + 1):
         watcher.begin()
         if settings.shuffle:
             order.shuffle()
-        learner.train(order.training)
-        if learner.review() | watcher.end(learner.weights):
-            return None
-        if not watcher.has_time():
-            return "max_time"
+        learner.train()
+        is_over, has_time = learner.review() | watcher.end(learner.weights), watcher.has_time()
+        after(is_over, is_over or not has_time or epoch == settings.max_epochs)
+        if is_over or not has_time:
+            return None if is_over else "max_time"
     return "max_iter"
 
 

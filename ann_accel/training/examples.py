@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ann_accel.backends.interface import Job, StepFunction, Timeline
 from ann_accel.core.steps import Prepared
 from ann_accel.data.matrices import for_precision
-from ann_accel.data.resident import take
+from ann_accel.data.resident import take, to_host
 from ann_accel.training.split import Rows
 
 SPREAD_COLUMNS = 16  # Up to so many for each entry, a dense product with the zeros is the faster.
@@ -32,7 +32,7 @@ class Examples(NamedTuple):
 
     @property
     def data(self) -> list[Any]:
-        return [array for array in self[:3] if array is not None]
+        return [array for array in (self.X, self.y, self.weight) if array is not None]
 
     @property
     def stays_sparse(self) -> bool:
@@ -69,7 +69,7 @@ class Examples(NamedTuple):
     def subset(self, rows: Rows) -> "Examples":
         """Copy some of the rows."""
         targets, bounds = self.target_rows(rows), self.bounds
-        y, weight = (None if array is None else array[targets] for array in self[1:3])
+        y, weight = (None if array is None else array[targets] for array in (self.y, self.weight))
         if bounds is not None:
             bounds = np.append(0, np.diff(bounds)[rows].cumsum())
         X = take(self.X, self.input_rows(rows))
@@ -89,3 +89,20 @@ class Examples(NamedTuple):
         function = Prepared(function) if self.statistics else function
         state = [*state, *self.statistics]
         return Job(function, state, data, n_scalars, max_rows, timeline, self.stays_sparse)
+
+
+def joined(parts: Sequence[Examples]) -> Examples:
+    """Put the rows of several sets of examples one after another."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    if any(scipy.sparse.issparse(part.X) for part in parts):
+        X = scipy.sparse.vstack([scipy.sparse.csr_array(part.X) for part in parts], "csr")
+    else:
+        X = np.concatenate([to_host(part.X) for part in parts])
+    y = None if first.y is None else np.concatenate([part.y for part in parts])
+    weight = None if first.weight is None else np.concatenate([part.weight for part in parts])
+    bounds = None
+    if first.bounds is not None:
+        bounds = np.concatenate([[0], *(np.diff(part.bounds) for part in parts)]).cumsum()
+    return first._replace(X=X, y=y, weight=weight, bounds=bounds)

@@ -36,7 +36,7 @@ def minimize(
     def accept(intermediate_result: Any) -> None:
         nonlocal asked_to_stop
         watcher.begin()
-        record.parameters = unpacked(intermediate_result.x)
+        record.parameters, record.has_moved = unpacked(intermediate_result.x), True
         record.losses.append(float(intermediate_result.fun))
         watcher.report(f"Iteration {len(record.losses)}, loss = {record.losses[-1]:.8f}")
         if (asked_to_stop := watcher.end(lambda: record.parameters)) or not watcher.has_time():

@@ -15,7 +15,6 @@ from ann_accel.training.epochs import Settings, Watcher, run_epochs, tally
 from ann_accel.training.examples import Examples
 from ann_accel.training.order import RowOrder
 from ann_accel.training.problem import Parameters, all_finite
-from ann_accel.training.split import Rows
 
 Floats = NDArray[np.float64]
 
@@ -41,27 +40,28 @@ class Start(NamedTuple):
     outside: Any
 
 
-def narrowed(
-    examples: Examples, weights: NDArray[Any]
-) -> tuple[Examples, Floats, Callable[[Floats], NDArray[Any]]]:
-    """Keep only the columns that a few sparse rows use. Return also what undoes that.
-
-    One more column starts at one, and so records how far the L2 penalty shrinks all the others.
-    """
-    X = examples.X
+def used_columns(X: Any) -> tuple[Any, Any] | None:
+    """If X is sparse and most columns are empty, return the others, and X with those plus one."""
+    if not (hasattr(X, "nnz") and X.nnz < X.shape[1]):
+        return None
     columns, indices = np.unique(X.indices[: X.nnz], return_inverse=True)
-    X = type(X)((X.data[: X.nnz], indices, X.indptr), (X.shape[0], len(columns) + 1))
+    return columns, type(X)((X.data[: X.nnz], indices, X.indptr), (X.shape[0], len(columns) + 1))
+
+
+def narrowed(weights: NDArray[Any], columns: Any) -> tuple[Floats, Callable[[Floats], Any]]:
+    """Return the weights of `used_columns`, and what turns those into all weights again.
+
+    The extra column starts at one, and so records how far the L2 penalty shrinks the others.
+    """
+    is_blank = not any(weights.strides)
 
     def widen(trained: Floats) -> NDArray[Any]:
-        whole = weights * trained[:, -1:].astype(weights.dtype)
+        shrink = trained[:, -1:].astype(weights.dtype)
+        whole = np.zeros(weights.shape, weights.dtype) if is_blank else weights * shrink
         whole[:, columns] = trained[:, :-1]
         return whole
 
-    return (
-        examples._replace(X=X),
-        np.column_stack([weights[:, columns], np.ones(len(weights))]),
-        widen,
-    )
+    return np.column_stack([weights[:, columns], np.full(len(weights), float(not is_blank))]), widen
 
 
 class Online:
@@ -82,11 +82,12 @@ class Online:
         n = len(start.bias)
         self._wide = np.zeros((1 + (penalties.l1 > 0), *start.weights.shape))
         self._wide[0], self._narrow = start.weights, np.zeros((len(Units._fields), n, 1))
-        for row, values in zip(self._narrow[: len(start) - 1], start[1:], strict=True):
-            row[:, 0] = values
+        units = Units(*self._narrow[..., 0])
+        units.bias[:], units.label[:] = start.bias, start.label
+        units.inside[:], units.outside[:] = start.inside, start.outside
         self._penalized = bool(penalties.l1 or penalties.l2)
         if self._penalized:
-            self._narrow[-2:] = norms(np, self._wide[0])
+            units.squares[:], units.sizes[:] = (norm[:, 0] for norm in norms(np, self._wide[0]))
         self._active, self._stale, self._reference = np.arange(n), np.zeros(n), np.full(n, -np.inf)
         self._scale, self._owed, self._n_rows = 1.0, 0.0, 0
         self.mistakes: list[NDArray[np.int64]] = []
@@ -94,13 +95,15 @@ class Online:
     def run(self, order: RowOrder) -> bool:
         """Train, and return whether some unit had not stopped by the last epoch."""
         job = SerialJob(Learn(self._penalized), self._examples.data)
+        self._order = order
         with self._backend.serial_loader()(job) as self._runner:
             return run_epochs(self, self._settings, order, self._watcher) is not None
 
     def weights(self) -> Parameters:
         return [self._wide[0].T, Units(*self._narrow).bias[:, 0]]
 
-    def train(self, rows: Rows) -> None:
+    def train(self) -> None:
+        rows = self._order.training
         X, (rate, fits_bias, l2, l1) = self._examples.X, self._penalties
         sparse = hasattr(X, "nnz")
         entries = X.nnz // X.shape[0] + 1 if sparse else X.shape[1]

@@ -1,10 +1,14 @@
 """The order in which each epoch visits the rows, from one call to the next."""
 
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ann_accel.storage import generator
+from ann_accel.training.examples import Examples
+from ann_accel.training.record import Memory
 from ann_accel.training.split import Rows, Split, divide
 
 
@@ -26,6 +30,21 @@ class Bookmark:
         return replace(self, shuffles=0, rows=None) if self.shuffles else self
 
 
+class Continuation(NamedTuple):
+    """What a later call needs to go on as one longer call would have."""
+
+    memory: Memory
+    bookmark: Bookmark
+    random_state: Any  # A new one starts new draws.
+
+
+class Window(NamedTuple):
+    """A part of an epoch."""
+
+    examples: Examples | None  # None: the problem's own
+    rows: Rows
+
+
 class RowOrder:
     """Draws what scikit-learn draws: a split, then each epoch a shuffle of the last order."""
 
@@ -35,11 +54,11 @@ class RowOrder:
         if isinstance(source, np.random.RandomState):
             self._draw(split, source, 0)
         elif source.key != self._key:
-            self._draw(split, _generator(source.last_state), 0)
+            self._draw(split, generator(source.last_state), 0)
         elif source.rows is None:
-            self._draw(split, _generator(source.first_state), source.shuffles)
+            self._draw(split, generator(source.first_state), source.shuffles)
         else:
-            self._random, self._first_state = _generator(source.last_state), source.first_state
+            self._random, self._first_state = generator(source.last_state), source.first_state
             self.training, self.validation = np.array(source.rows[0]), source.rows[1]
             self._shuffles = source.shuffles
 
@@ -48,6 +67,18 @@ class RowOrder:
         (self.training, self.validation), self._shuffles = divide(split, random), shuffles
         for _ in range(shuffles):
             random.shuffle(self.training)
+
+    @property
+    def n_rows(self) -> int:
+        return len(self.training)
+
+    def first_generator(self) -> np.random.RandomState:
+        return generator(self._first_state)
+
+    def windows(
+        self, batch_size: int, ready: Callable[[Examples], Examples]
+    ) -> Generator[Window, None, None]:
+        yield Window(None, self.training)
 
     def prepare(self) -> None:
         """Draw the next order now, unless that has been done."""
@@ -68,9 +99,3 @@ class RowOrder:
             self._prepared = None
         state, rows = self._random.get_state(legacy=False), (self.training, self.validation)
         return Bookmark(self._key, self._first_state, state, self._shuffles, rows, pickles_rows)
-
-
-def _generator(state: dict[str, Any]) -> np.random.RandomState:
-    random = np.random.RandomState(getattr(np.random, state["bit_generator"])(0))
-    random.set_state(state)
-    return random

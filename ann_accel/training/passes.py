@@ -67,6 +67,9 @@ class Objective:
 
     def __init__(self, problem: Problem, parameters: Parameters, calls: int = 1) -> None:
         self._problem, self._zeros, self._stack = problem, zeros_like(parameters), ExitStack()
+        self._mass = sum(problem.ranks.gather(problem.examples.total_mass()))
+        if not self._mass:
+            raise ValueError("sample_weight is zero for every row.")
         self._load(parameters, calls)
 
     def _load(self, parameters: Parameters, calls: int) -> None:
@@ -76,8 +79,8 @@ class Objective:
         # Dropout's masks follow the rows' places in a step, so it takes them all at once.
         step_rows = n_rows if problem.model.drops_out else sizing.step_rows
         starts, counts = consecutive(n_rows, step_rows)
-        terms = problem.terms(examples.total_mass())
-        scalars = table(len(starts), terms._replace(decay=terms.decay * (starts == 0)))
+        terms, once = problem.terms(self._mass), (starts == 0) & (problem.ranks.rank == 0)
+        scalars = table(len(starts), terms._replace(decay=terms.decay * once))
         self._steps = Steps(None, starts, counts, scalars)
         self._calls_left = sizing.break_even / n_rows
         job = examples.job(
@@ -94,7 +97,8 @@ class Objective:
         self._runner.write(parameters + self._zeros)
         costs = self._problem.backend.library.download(self._runner.run(self._steps))
         gradient = self._runner.read(slice(len(parameters), 2 * len(parameters)))
-        return float(costs.sum(dtype=np.float64)), gradient
+        cost, ranks = np.array([costs.sum(dtype=np.float64)]), self._problem.ranks
+        return ranks.add(cost).item(), [ranks.add(array) for array in gradient]
 
     def __enter__(self) -> Self:
         return self

@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 
 from ann_accel.backends import Backend
 from ann_accel.core.cost import Model, Terms, Wiring
+from ann_accel.data import memory
 from ann_accel.training.examples import Examples
+from ann_accel.training.ranks import ALONE, Ranks
 
 Parameters: TypeAlias = list[NDArray[Any]]
 
@@ -25,6 +27,7 @@ class Problem(NamedTuple):
     alpha: float
     setting: float = 0.0  # the loss's
     dropout: float = 0.0
+    ranks: Ranks = ALONE  # each of which has its own examples
 
     def terms(self, mass: Any) -> Terms:
         """Return the terms of a mean over rows that weigh so much in all."""
@@ -44,14 +47,11 @@ def initial_parameters(
     """Draw a network's weights. `argument` is what the user called the sizes."""
     count = sum(map(math.prod, wiring.shapes(sizes)))
     needed = count * dtype.itemsize * COPIES_IN_TRAINING
-    if needed > SURELY_FITS_BYTES:
-        import psutil  # Small networks never pay for this import.
-
-        if needed > (memory := psutil.virtual_memory().total):
-            raise ValueError(
-                f"{argument} gives layers of {list(sizes)} units. Training their {count:,} weights "
-                f"needs {needed >> 30:,} GiB, and this machine has {memory >> 30:,} GiB of memory."
-            )
+    if needed > SURELY_FITS_BYTES and needed > memory.usable():
+        raise ValueError(
+            f"{argument} gives layers of {list(sizes)} units. Training their {count:,} weights "
+            f"needs {needed >> 30:,} GiB, and this process may use {memory.usable() >> 30:,} GiB."
+        )
     return [array.astype(dtype, copy=False) for array in wiring.initial(random.uniform, sizes)]
 
 

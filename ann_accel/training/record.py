@@ -30,7 +30,12 @@ class Record:
     validation_losses: list[float] = field(default_factory=list)
     best: Parameters | None = None  # under early stopping
     best_score: float = -math.inf
-    has_moved: bool = False  # whether the epoch loop has made an update
+    has_moved: bool = False  # whether the solver has made an update
+    was_cut: bool = False  # whether time ran out within the last epoch
+    is_over: bool = False  # whether a rule or a callback has stopped training
+    # A resumed fit has to round as the first did. These decide whether it is compiled.
+    earlier_samples: int = 0
+    compiled: bool = False
     warning: str | None = None  # why the solver stopped, unless it converged
 
 

@@ -26,6 +26,7 @@ class Limits(NamedTuple):
 
 LIMITS = {"cpu": Limits(2 << 30, 8 << 20, 2048), "cuda": Limits(512 << 30, 128 << 20, 65_536)}
 FEWEST_STEP_ROWS = 256
+EAGER_BLOCK_STEPS = 2048  # time steps count as steps here
 UPDATE_MULTIPLY_ADDS = 16  # in the forward pass, that take as long as updating one weight
 STEPS_IN_A_BLOCK = 2  # of the largest size: the work between two looks at the clock
 EAGER_CHUNK_BYTES = 192 << 10  # in one temporary array; larger ones miss the cache
@@ -111,6 +112,8 @@ def size_job(
     rows = min(rows, batch_size or n_rows)
     updates = limits.multiply_adds // (UPDATE_MULTIPLY_ADDS * weights)
     block_rows = STEPS_IN_A_BLOCK * min(int(timely / length), updates * rows)
+    if not compiles:
+        block_rows = min(block_rows, int(EAGER_BLOCK_STEPS / length) * rows)
     return Sizing(backend.loader(compiles), rows, compiles, break_even, block_rows)
 
 

@@ -24,6 +24,17 @@ class Split(NamedTuple):
         return (*self[:2], None if self.strata is None else zlib.crc32(self.strata.data))
 
 
+def held_out_count(n_rows: int, fraction: float) -> int:
+    n_held = math.ceil(fraction * n_rows)
+    if not 2 <= n_held < n_rows:
+        side, change = ("validation", "Increase") if n_held < 2 else ("training", "Decrease")
+        raise ValueError(
+            f"The {side} set is too small: early_stopping holds out {n_held} of {n_rows} "
+            f"samples. {change} 'validation_fraction', or use more data."
+        )
+    return n_held
+
+
 def divide(split: Split, random: np.random.RandomState) -> tuple[Rows, Rows]:
     """Return the rows to train on and the rows to hold out."""
     n_rows, fraction, strata = split
@@ -37,13 +48,7 @@ def divide(split: Split, random: np.random.RandomState) -> tuple[Rows, Rows]:
             f"are: ['{counts[1] == 1}'], where True is the later of the two sorted labels. "
             "early_stopping needs two rows of each."
         )
-    n_held = math.ceil(fraction * n_rows)
-    if not 2 <= n_held < n_rows:
-        side, change = ("validation", "Increase") if n_held < 2 else ("training", "Decrease")
-        raise ValueError(
-            f"The {side} set is too small: early_stopping holds out {n_held} of {n_rows} "
-            f"samples. {change} 'validation_fraction', or use more data."
-        )
+    n_held = held_out_count(n_rows, fraction)
     divisible = np.where(counts > 1, counts, 0)  # The only row of a class is trained on.
     if strata is None or n_held >= divisible.sum():
         rows = random.permutation(n_rows)

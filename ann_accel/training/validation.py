@@ -15,13 +15,14 @@ from ann_accel.training.problem import Parameters, Problem, all_finite
 from ann_accel.training.split import Rows
 
 Validator = Callable[[Parameters], tuple[float, float]]
+Score = Callable[[Any, float, Parameters], float]  # of the outputs, the loss and the weights
 
 
 class Validation(NamedTuple):
     examples: Examples
     rows: Rows | None  # None: all of them
     readout: Readout
-    score: Callable[[Any, float, Parameters], float]  # of outputs, loss, weights; higher is better
+    score: Score  # higher is better
     decides: bool  # whether the score stops training and picks the best epoch
 
 
@@ -31,7 +32,7 @@ def validator(
 ) -> Iterator[Validator]:
     """Yield a function from weights to their loss and score, or to NaNs if they have diverged."""
     examples, rows, readout, score, _ = validation
-    if not (total := examples.total_mass(rows)):
+    if not (total := sum(problem.ranks.gather(examples.total_mass(rows)))):
         raise ValueError("sample_weight is zero for every row that early_stopping holds out.")
     function, zero = Evaluate(problem.model, readout), [np.zeros(1, parameters[0].dtype)]
     terms = Terms(1 / total, setting=problem.setting)
@@ -43,8 +44,9 @@ def validator(
             runner.write(parameters + zero)
             outputs = problem.backend.library.download(runner.run(steps))
             (loss,) = runner.read(slice(len(parameters), len(parameters) + 1))
-            if not all_finite([outputs, *parameters]):
+            if problem.ranks.any(not all_finite([outputs, *parameters])):
                 return math.nan, math.nan
-            return loss.item(), float(score(outputs, loss.item(), parameters))
+            loss = problem.ranks.add(loss).item()
+            return loss, problem.ranks.first(float(score(outputs, loss, parameters)))
 
         yield validate

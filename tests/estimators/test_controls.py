@@ -19,7 +19,7 @@ PLAIN_DESCENT = {"solver": "sgd", "momentum": 0, "batch_size": 60, "alpha": 0}
 
 
 @pytest.mark.parametrize("setting", ["balanced", {"a": 5, "c": 0}])
-@pytest.mark.parametrize("options", [{}, {"early_stopping": True}, {"solver": "lbfgs"}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"dropout": 0.1}, {"solver": "lbfgs"}], ids=str)
 def test_class_weights_are_sample_weights(classifier, toy, distance, setting, options):
     y = np.array(list("abc"))[np.digitize(toy.y, [-4, 0])]
     ours = classifier(class_weight=setting, **options).fit(toy.X, y)
@@ -160,6 +160,8 @@ def test_max_time_ends_a_long_epoch(regressor, toy, clock, monkeypatch):
     monkeypatch.setattr(batches, "BLOCK_BATCHES", 1)
     model = regressor(max_time=1.5).fit(toy.X, toy.y)
     assert (model.n_iter_, model.t_) == (1, 32)
+    with pytest.warns(ConvergenceWarning, match="max_time"):
+        model.partial_fit(toy.X, toy.y)
 
 
 @pytest.mark.parametrize(

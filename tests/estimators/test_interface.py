@@ -15,6 +15,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceW
 EXTRAS = {"scoring": None, "dropout": 0.0, "weight_decay": 0.0, "max_time": None}
 EXTRAS |= {"missing": "error", "standardize": False}
 EXTRAS |= {"backend": "cpu", "precision": None, "jit": "auto", "n_threads": None}
+EXTRAS |= {"max_memory": None}
+FIT_EXTRAS = {"X_val", "y_val", "sample_weight_val", "checkpoint", "checkpoint_seconds", "comm"}
 OWN_EXTRAS = {
     MLPClassifier: {"loss": "log_loss", "class_weight": None},
     MLPRegressor: {"quantile": 0.5, "huber_delta": 1.0},
@@ -49,7 +51,7 @@ def test_constructor_is_scikit_learns_followed_by_keyword_only_extras(ours, thei
 def test_every_public_method_takes_the_same_arguments(ours, theirs):
     for name, method in inspect.getmembers(theirs(), inspect.isroutine):
         if not name.startswith("_"):
-            own = [a for a in arguments(getattr(ours(), name)) if not a[0].endswith("_val")]
+            own = [a for a in arguments(getattr(ours(), name)) if a[0] not in FIT_EXTRAS]
             assert own == arguments(method), name
 
 

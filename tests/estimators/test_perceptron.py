@@ -153,6 +153,7 @@ def test_sparse_weights_predict_and_train_on():
         (lambda m: m.fit(X * 1e300, DIGITS + 1), "overflow"),
         (lambda m: m.fit(X, DIGITS, np.ones((10, 3))), "coef_init"),
         (lambda m: m.fit(X, DIGITS, None, np.full(10, np.nan)), "intercept_init"),
+        (lambda m: m.fit((X * 2e37).astype("f"), DIGITS), "overflow"),
         (lambda m: m.fit(X, DIGITS * 0), "1 class"),
         (lambda m: m.fit(X, np.eye(10)[DIGITS]), "1d"),
         (lambda m: m.fit(pd.DataFrame({"age": [1, None]}), [0, 1]), "column 'age', row 1"),
@@ -178,3 +179,20 @@ EXPECTED = {
 @parametrize_with_checks([Perceptron()], expected_failed_checks=lambda _: EXPECTED)
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
+
+
+@quiet
+@pytest.mark.parametrize("penalty", [None, "l2"])
+def test_mostly_empty_columns_are_left_out_of_the_work(execution, penalty):
+    wide = scipy.sparse.csr_array(np.c_[np.zeros((120, 5000)), X])
+    models = Perceptron(shuffle=False, **execution), linear_model.Perceptron(shuffle=False)
+    assert_same(*(model.set_params(penalty=penalty).fit(wide, DIGITS) for model in models))
+    assert_allclose(*(model.sparsify().decision_function(wide) for model in models), atol=1e-6)
+
+
+def test_only_real_mistakes_are_reported():
+    assert (
+        Perceptron().fit([[1], [-1], [2], [-2]], [1, 0, 0, 1], None, None, [1, 1, 0, 0]).separated_
+    )
+    y = CUBE.sum(axis=1) >= 2
+    assert all(Perceptron(random_state=seed).fit(CUBE, y).separated_ for seed in (29, 94))

@@ -166,3 +166,37 @@ def test_a_large_offset_survives_float32(regressor, toy):
         for X in (toy.X, toy.X + 1e9)
     )
     assert_allclose(far, near, atol=1e-4)
+
+
+def test_a_large_target_offset_survives_float32(regressor, toy):
+    X = toy.X.astype(np.float32)
+    near, far = (regressor(standardize=True).fit(X, toy.y + k).predict(X) - k for k in (0, 1e9))
+    assert_allclose(far, near, atol=1e-4)
+    assert near.dtype == np.float32
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda y: pd.Series(y, dtype="Int64"),
+        pl.Series,
+        pa.array,
+        lambda y: np.ma.masked_equal([0, *y[1:]], 0),
+    ],
+)
+def test_drop_keeps_the_other_labels_as_they_are(classifier, toy, form):
+    labels = [None, *(toy.labels[1:] + 2**60).tolist()]
+    with pytest.warns(UserWarning, match="1 of 60"):
+        model = classifier(missing="drop").fit(toy.X, form(labels))
+    assert_array_equal(model.classes_, np.arange(3) + 2**60, strict=True)
+
+
+def test_drop_names_a_lost_class_and_an_empty_column(classifier, toy):
+    with pytest.warns(UserWarning, match=r"every row of the classes \[2\]"):
+        classifier(missing="drop").fit(
+            np.where(toy.labels[:, None] == 2, np.nan, toy.X), toy.labels
+        )
+    with pytest.raises(ValueError, match="column 3 has none"):
+        classifier(missing="drop").fit(np.c_[toy.X, toy.y * np.nan], toy.labels)
+    with pytest.raises(ValueError, match=r'y contains NaN.*row 59.*"drop"'):
+        classifier().fit(toy.X, np.append(toy.labels[1:], np.nan))

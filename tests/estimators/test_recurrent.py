@@ -10,6 +10,7 @@ from sklearn.metrics import accuracy_score, r2_score
 from sklearn.model_selection import GridSearchCV
 
 from ann_accel import RNNClassifier, RNNRegressor, check_gradients
+from ann_accel.backends.sequences import Packed
 from ann_accel.training import sizing
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -182,6 +183,25 @@ def test_a_step_of_weight_zero_has_no_say():
     spoiled = [np.where(w, s, 99.0) for s, w in zip(SUMS, weights, strict=True)]
     a, b = (flat(RNNRegressor(**TINY).fit(X, y, weights)) for y in (SUMS, spoiled))
     assert_array_equal(a, b)
+
+
+def test_a_warm_up_step_still_counts_as_an_input():
+    x = random.normal(size=(20, 3, 1))
+    weight = np.broadcast_to([[0], [1], [1]], x.shape)
+    model = RNNRegressor(**TINY, standardize=True).fit(x, x, weight)
+    assert_allclose([model.input_mean_[0], model.target_mean_[0]], [x.mean(), x[:, 1:].mean()])
+
+
+def test_one_long_sequence_makes_no_work_for_the_short_ones():
+    heights, bounds = [], np.cumsum([0, 1, 1, 1, 5])
+    xp = Packed(np, bounds, slice(0, 4))
+
+    def step(carried, x):
+        heights.append(len(carried[0] if carried[0].base is None else carried[0].base))
+        return [carried[0] + x[0]], []
+
+    (totals,), _ = xp.scan(step, [1], [[np.ones((8, 1))]])
+    assert (totals.ravel().tolist(), heights[2:]) == ([5, 1, 1, 1], [1, 1, 1])
 
 
 @each_task

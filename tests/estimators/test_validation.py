@@ -78,3 +78,12 @@ def test_validation_rows_are_filled_like_any_to_be_predicted(regressor, toy):
 def test_a_bad_validation_set(data, change, message):
     with pytest.raises(ValueError, match=message):
         MLPClassifier().fit(**data | change(data))
+
+
+def test_class_weights_reach_the_default_score_but_no_scorer(classifier, data):
+    weight = WEIGHT * np.where(data["y_val"] == "x", 9, 1)
+    for scoring, expected in ((None, weight), ("accuracy", WEIGHT)):
+        model = classifier(class_weight={"x": 9}, scoring=scoring).fit(**data)
+        assert_allclose(
+            model.validation_scores_[-1], model.score(data["X_val"], data["y_val"], expected)
+        )

@@ -1,7 +1,7 @@
 """Runs a job as compiled code: owns its buffers, deals out its tiles and makes the native calls."""
 
 import time
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -30,6 +30,12 @@ from ann_accel.plan.graph import STEPS
 # In vector operations for each thread: about 4 ms. Ctrl-C is answered between native calls.
 WORK_PER_CALL, STEP_OVERHEAD = 20_000_000, 2_000
 PAGE_BYTES = 4096
+OWN_BYTES = 16 << 20  # A larger buffer has its own allocation, which can be freed before the rest.
+
+
+def _aligned(size: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+    memory = np.zeros(size + PAGE_BYTES // dtype.itemsize, dtype)
+    return memory[-memory.ctypes.data % PAGE_BYTES // dtype.itemsize :]
 
 
 class CompiledRunner:
@@ -94,24 +100,29 @@ class CompiledRunner:
                 self._set({("first_tile", group): bounds[:-1], ("last_tile", group): bounds[1:]})
                 before += cost.sum()
 
-    def _allocate(self, workers: int) -> dict[Hashable, NDArray[Any]]:
-        """Cut all buffers from one allocation. Return the shared ones."""
+    def _allocate(self, workers: int) -> dict[Buffer, NDArray[Any]]:
+        """Cut the buffers from one allocation, but for very large ones. Return the shared ones."""
         layout, itemsize = self._layout, self._layout.dtype.itemsize
         buffers = dict.fromkeys([*layout.buffers.values(), *layout.transposed.values()])
+        large = [b for b in buffers if b.height > 0 and b.size({}) * itemsize > OWN_BYTES]
+        apart = {b: _aligned(b.size({}), layout.dtype) for b in large if not b.private}
+        self._set({buffer: array.ctypes.data for buffer, array in apart.items()})
+        buffers = dict.fromkeys(buffer for buffer in buffers if buffer not in apart)
         line, page = LINE_BYTES // itemsize, PAGE_BYTES // itemsize
         offsets, ends = {}, {False: 0, True: 0}  # by `private`
         for buffer in buffers:
             offsets[buffer] = ends[buffer.private]
             ends[buffer.private] += (ceil_divide(buffer.size(self._heights), line) | 1) * line
         shared, private = (ceil_divide(ends[kind], page) * page for kind in (False, True))
-        memory = np.zeros(page + shared + workers * private, layout.dtype)
-        memory = memory[-memory.ctypes.data % PAGE_BYTES // itemsize :]
+        self._arena = memory = _aligned(shared + workers * private, layout.dtype)
         bases = {False: memory.ctypes.data, True: memory[shared:].ctypes.data}
         bases[True] += np.arange(workers) * private * itemsize
         self._set(
             {buffer: bases[buffer.private] + offsets[buffer] * itemsize for buffer in buffers}
         )
-        return {buffer: memory[offsets[buffer] :] for buffer in buffers if not buffer.private}
+        return {
+            buffer: memory[offsets[buffer] :] for buffer in buffers if not buffer.private
+        } | apart
 
     def _panels(self, buffer: Buffer, matrix: NDArray[Any]) -> Iterator[tuple[Any, Any]]:
         """Pair each panel of a buffer with the columns of a plain matrix that it stands for."""
@@ -121,8 +132,8 @@ class CompiledRunner:
             columns = matrix[:, start : start + width]
             yield panel[: len(matrix), : columns.shape[1]], columns
 
-    def write(self, state: Sequence[NDArray[Any]]) -> None:
-        for node, array in zip(self._layout.plan.state[: len(state)], state, strict=True):
+    def write(self, state: Sequence[NDArray[Any]], first: int = 0) -> None:
+        for node, array in zip(self._layout.plan.state[first:], state, strict=False):
             matrix = array.reshape(node.shape)
             for panel, columns in self._panels(self._layout.buffers[node], matrix):
                 panel[...] = columns
@@ -130,13 +141,16 @@ class CompiledRunner:
                 for panel, columns in self._panels(self._layout.transposed[node], matrix.T):
                     panel[...] = columns
 
-    def read(self, part: slice) -> list[NDArray[Any]]:
-        arrays = [np.empty(array.shape, array.dtype) for array in self._job.state[part]]
-        for node, array in zip(self._layout.plan.state[part], arrays, strict=True):
+    def read(self, part: slice, last: bool = False) -> list[NDArray[Any]]:
+        arrays = []
+        for node, like in zip(self._layout.plan.state[part], self._job.state[part], strict=True):
+            arrays.append(array := np.empty(like.shape, like.dtype))
             for panel, columns in self._panels(
                 self._layout.buffers[node], array.reshape(node.shape)
             ):
                 columns[...] = panel
+            if last:
+                del self._memory[self._layout.buffers[node]]
         return arrays
 
     def steps_done(self) -> int:

@@ -3,7 +3,7 @@
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from ann_accel.backends.eager import Library
 
 OLDEST_CAPABILITY = 75
 # CuPy stages each upload in pinned host memory of the same size, so large arrays go in pieces.
-UPLOAD_BYTES = 64 << 20
+UPLOAD_BYTES, STAGED_BYTES = 64 << 20, 4 << 20
 
 _INSTALL = (
     "Install the extra that matches the CUDA version shown by nvidia-smi: in a checkout of "
@@ -29,15 +29,15 @@ def obstacle(card: int | None = None) -> str | None:
     except ImportError as error:
         return f"CuPy cannot be imported ({error}). {_INSTALL}"
     try:
-        if not (count := cupy.cuda.runtime.getDeviceCount()):
+        if not (cards := count()):
             raise RuntimeError("no device is visible")
     except RuntimeError as error:
         return (
             f"CuPy finds no usable GPU ({error}). It needs an NVIDIA card and a current NVIDIA "
             "driver: install the driver, then check nvidia-smi and CUDA_VISIBLE_DEVICES."
         )
-    if card is not None and card >= count:
-        return f"The visible GPUs are numbered 0 to {count - 1}, so there is no card {card}."
+    if card is not None and card >= cards:
+        return f"The visible GPUs are numbered 0 to {cards - 1}, so there is no card {card}."
     try:
         with cupy.cuda.Device(card) as device:
             if (capability := int(device.compute_capability)) < OLDEST_CAPABILITY:
@@ -61,7 +61,22 @@ def library(card: int | None = None) -> Library:
     import array_api_compat.cupy as xp
     import cupy
 
-    return Library(xp, _upload, cupy.asnumpy, scope=partial(_scope, card))
+    card = cupy.cuda.Device(card).id  # Other threads have their own current card.
+    scope, stage, room = partial(_scope, card), partial(_stage, card), partial(_room, card)
+    return Library(xp, _upload, cupy.asnumpy, scope=scope, stage=stage, room=room)
+
+
+def count() -> int:
+    import cupy
+
+    return cupy.cuda.runtime.getDeviceCount()
+
+
+def _room(card: int) -> int:
+    import cupy
+
+    with cupy.cuda.Device(card) as device:
+        return device.mem_info[0] + cupy.get_default_memory_pool().free_bytes()
 
 
 @lru_cache(CACHED_PROGRAMS)
@@ -104,4 +119,30 @@ def _upload(array: Any) -> Any:
     rows = max(1, UPLOAD_BYTES // max(array[:1].nbytes, 1))
     for start in range(0, len(array), rows):
         resident[start : start + rows].set(np.ascontiguousarray(array[start : start + rows]))
+    return resident
+
+
+@cache
+def _side_stream(card: int) -> Any:
+    """CuPy's pool reuses memory only within one stream, so this one lasts."""
+    import cupy
+
+    return cupy.cuda.Stream(non_blocking=True)
+
+
+def _stage(card: int, array: Any) -> Any:
+    """Upload while the card computes: one pinned buffer is filled while the other is sent."""
+    import cupy
+    import cupyx
+
+    rows = max(1, STAGED_BYTES // array[:1].nbytes)
+    with _scope(card), _side_stream(card) as stream:
+        resident = cupy.empty(array.shape, array.dtype)
+        pinned = [cupyx.empty_pinned(array[:rows].shape, array.dtype) for _ in range(2)]
+        for turn, start in enumerate(range(0, len(array), rows)):
+            part = pinned[turn % 2][: len(array) - start]
+            part[...] = array[start : start + rows]
+            stream.synchronize()
+            resident[start : start + rows].set(part, stream)
+        stream.synchronize()
     return resident

@@ -153,20 +153,21 @@ class GraphRunner:
         strides = (buffer.stride * dtype.itemsize, dtype.itemsize)
         return np.ndarray(node.shape, dtype, image, buffer.offset - origin, strides)
 
-    def write(self, state: Sequence[NDArray[Any]]) -> None:
+    def write(self, state: Sequence[NDArray[Any]], first: int = 0) -> None:
         blank = [not (any(array.strides) or array.flat[0]) for array in state]
         n = len(state) - [*blank[::-1], False].index(False)  # Trailing zeros need not travel.
-        image = np.zeros(self._offsets[n], np.uint8)
-        for node, array in zip(self._layout.plan.state[:n], state, strict=False):
-            self._within(image, 0, node)[...] = array
-        self._arena[: len(image)].set(image)
-        self._arena[len(image) : self._offsets[len(state)]].fill(0)
+        start, middle, end = (self._offsets[first + count] for count in (0, n, len(state)))
+        image = np.zeros(middle - start, np.uint8)
+        for node, array in zip(self._layout.plan.state[first : first + n], state, strict=False):
+            self._within(image, start, node)[...] = array
+        self._arena[start:middle].set(image)
+        self._arena[middle:end].fill(0)
         self._launch("refresh", REFRESH_BLOCKS)
 
-    def read(self, part: slice) -> list[NDArray[Any]]:
+    def read(self, part: slice, last: bool = False) -> list[NDArray[Any]]:
         nodes, offsets = self._layout.plan.state, self._offsets
-        first, last, _ = part.indices(len(nodes))
-        image = self._arena[offsets[first] : offsets[last]].get()
+        first, end, _ = part.indices(len(nodes))
+        image = self._arena[offsets[first] : offsets[end]].get()
         return [
             np.ascontiguousarray(self._within(image, offsets[first], node)).reshape(like.shape)
             for node, like in zip(nodes[part], self._job.state[part], strict=True)

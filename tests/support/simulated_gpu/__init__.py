@@ -8,6 +8,8 @@ import sys
 from functools import cache
 from types import ModuleType, SimpleNamespace
 
+import numpy as np
+
 from ann_accel import backends
 from ann_accel.backends.cuda import cublas
 
@@ -30,11 +32,13 @@ cupy = module(
     asnumpy=lambda array: array.get(),
     from_dlpack=lambda foreign: foreign.array,
     RawModule=execution.RawModule,
-    get_default_memory_pool=lambda: SimpleNamespace(free_all_blocks=lambda: None),
+    get_default_memory_pool=lambda: SimpleNamespace(
+        free_all_blocks=lambda: None, free_bytes=lambda: 0
+    ),
     cuda=SimpleNamespace(
         Device=arrays.Device,
         Stream=execution.Stream,
-        get_current_stream=lambda: execution.Stream.current,
+        get_current_stream=lambda: execution.THREAD.stream,
         runtime=SimpleNamespace(getDeviceCount=lambda: 2),
     ),
 )
@@ -47,6 +51,7 @@ def install(monkeypatch):
     CARD.__init__()
     sparse = module("cupyx.scipy.sparse", csr_matrix=lambda matrix: arrays.wrap(matrix.copy()))
     modules = {"cupy": cupy, "array_api_compat.cupy": cupy, "cupyx.scipy.sparse": sparse}
+    modules["cupyx"] = module("cupyx", empty_pinned=np.empty)
     for name, stand_in in modules.items():
         monkeypatch.setitem(sys.modules, name, stand_in)
     monkeypatch.setitem(vars(array_api_compat), "cupy", cupy)

@@ -1,5 +1,6 @@
 """Arrays that, like CuPy's, neither mix with NumPy's nor turn into them unasked."""
 
+import threading
 import weakref
 from types import SimpleNamespace
 
@@ -7,9 +8,22 @@ import numpy as np
 import scipy.sparse
 
 
+class Thread(threading.local):
+    current, capturing = 0, False
+
+
+def _of_thread(name):
+    return property(
+        lambda card: getattr(card.thread, name),
+        lambda card, value: setattr(card.thread, name, value),
+    )
+
+
 class Card:
+    current, capturing = _of_thread("current"), _of_thread("capturing")
+
     def __init__(self):
-        self.current, self.capturing, self.free_bytes = 0, False, np.inf
+        self.thread, self.free_bytes = Thread(), np.inf
         self.downloads, self.uploads = [], []  # sizes in bytes
         self.cards_used, self.graph_launches, self.library_calls = set(), 0, []
         self.alive = weakref.WeakValueDictionary()
@@ -24,6 +38,7 @@ class OutOfMemoryError(MemoryError):
 
 class Device:
     compute_capability = "90"
+    mem_info = property(lambda self: (CARD.free_bytes, np.inf))
 
     def __init__(self, number=None):
         self.id = CARD.current if number is None else number
@@ -125,7 +140,7 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
         CARD.downloads.append(self.host.nbytes)
         return self.host.copy()
 
-    def set(self, array):
+    def set(self, array, stream=None):
         assert not CARD.capturing
         assert (array.shape, array.dtype) == (self.shape, self.dtype)
         assert self.host.flags.c_contiguous

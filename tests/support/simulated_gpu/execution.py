@@ -23,10 +23,11 @@ class Stream:
         STREAMS[self.ptr] = self
 
     def __enter__(self):
-        self.outer, Stream.current = Stream.current, self
+        self.outer, THREAD.stream = THREAD.stream, self
+        return self
 
     def __exit__(self, *exception):
-        Stream.current = self.outer
+        THREAD.stream = self.outer
 
     def submit(self, work):
         assert CARD.capturing == (self.recording is not None), "work went to the wrong stream"
@@ -49,7 +50,11 @@ class Stream:
         return SimpleNamespace(launch=launch)
 
 
-Stream.current = Stream()
+class Thread(threading.local):
+    stream = Stream()
+
+
+THREAD = Thread()
 
 
 class RawModule:
@@ -70,7 +75,7 @@ class RawModule:
 
         def kernel(grid, block, arguments):
             assert all(type(argument) is np.int64 for argument in arguments)
-            Stream.current.submit(partial(run, *grid, *block, arguments))
+            THREAD.stream.submit(partial(run, *grid, *block, arguments))
 
         kernel.compile = lambda: None
         return kernel

@@ -1,0 +1,37 @@
+"""How much memory there is, and how much of it a call may fill with data."""
+
+import math
+from functools import cache
+from pathlib import Path
+
+DEFAULT_BUDGET = 512 << 20  # More would not make a stream faster or better mixed.
+
+_MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+
+def _container_limit() -> float:
+    """Return the tightest limit on this process's control group or its parents."""
+    limits = [math.inf]
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+        _, controller, group = line.split(":", 2)
+        name = "memory.limit_in_bytes" if controller else "memory.max"
+        for folder in (Path(f".{group}"), *Path(f".{group}").parents):
+            if (file := _CGROUPS / controller / folder / name).exists():
+                limits.append(float(file.read_text().replace("max", "inf")))
+    return min(limits)
+
+
+@cache
+def usable() -> int:
+    import psutil  # Small jobs never pay for this import.
+
+    return int(min(psutil.virtual_memory().total, _container_limit()))
+
+
+def share() -> int:
+    """Return what data may safely take."""
+    return usable() // 4
+
+
+def budget(max_memory: float | None) -> int:
+    return int(max_memory or min(DEFAULT_BUDGET, share()))

@@ -1,0 +1,54 @@
+"""Accuracy and R², over rows that may come in several parts of (y, predictions, weights)."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+from sklearn.metrics import accuracy_score, r2_score
+
+from ann_accel.data import statistics
+from ann_accel.data.labels import natural
+from ann_accel.data.targets import as_targets
+
+Parts = Iterable[tuple[Any, Any, Any]]
+
+
+def _weighed(parts: Parts) -> Iterator[tuple[Any, Any, Any]]:
+    """Yield the parts that count, each with a weight for every row."""
+    counted = False
+    for y, predicted, weight in parts:
+        weight = np.broadcast_to(1.0 if weight is None else weight, predicted.shape[0])
+        if weight.any():
+            counted = True
+            yield y, predicted, weight
+    if not counted:
+        raise ValueError("sample_weight is zero for every row.")
+
+
+def accuracy(parts: Parts) -> float:
+    if len(first := list(islice(parts := iter(parts), 2))) == 1:
+        ((y, predicted, weight),) = first
+        return accuracy_score(natural(y), predicted, sample_weight=weight)
+    right = total = 0.0
+    for part in _weighed(chain(first, parts)):
+        right, total = right + accuracy([part]) * part[2].sum(), total + part[2].sum()
+    return float(right / total)
+
+
+def r2(parts: Parts) -> float:
+    if len(first := list(islice(parts := iter(parts), 2))) == 1:
+        ((y, predicted, weight),) = first
+        return float(r2_score(y, predicted, sample_weight=weight))
+    spread, errors = None, np.zeros(1)
+    for given, predicted, weight in _weighed(chain(first, parts)):
+        y = as_targets(given.squeeze(1) if given.shape[1:] == (1,) else given)
+        own = statistics.moments(y, np.arange(len(y)), weight)
+        spread = spread.merged(own) if spread else own
+        errors = errors + np.einsum(
+            "i,ij", weight, (predicted.reshape(y.shape) - y.astype(float)) ** 2
+        )
+    assert spread is not None
+    # A constant target scores 1 if it is met exactly, and otherwise 0, as in scikit-learn.
+    unexplained = np.divide(errors, spread.squares, out=np.sign(errors), where=spread.squares > 0)
+    return float(np.mean(1 - unexplained))

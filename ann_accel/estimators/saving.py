@@ -1,0 +1,94 @@
+"""Fitted estimators, to and from files."""
+
+import re
+import warnings
+from typing import Any
+
+from sklearn.utils.validation import check_is_fitted
+
+from ann_accel import backends, storage
+from ann_accel.training.order import Bookmark, Continuation
+from ann_accel.training.record import Memory
+
+KIND = "model"
+ESTIMATORS: dict[str, Any] = {}
+
+_PUBLIC = re.compile(r"[a-z]\w*_")
+_PRIVATE = ("_multilabel", "_sparse_labels", "_standardized")
+
+
+def saveable(cls: Any) -> Any:
+    ESTIMATORS[cls.__name__] = cls
+    return cls
+
+
+def _is_fitted_attribute(name: str) -> bool:
+    return bool(_PUBLIC.fullmatch(name)) or name in _PRIVATE
+
+
+def save(model: Any, path: Any) -> None:
+    check_is_fitted(model)
+    if ESTIMATORS.get(name := type(model).__name__) is not type(model):
+        raise TypeError(f"{name} is a subclass, and a file holds no code. Use pickle for it.")
+    parameters = model.get_params(deep=False)
+    if callable(parameters.get("scoring")):
+        parameters["scoring"] = None
+        warnings.warn(
+            "scoring is a function, so it is not saved. Set it again to train on.", stacklevel=3
+        )
+    content = {
+        "estimator": name,
+        "parameters": parameters,
+        "attributes": {
+            key: value for key, value in vars(model).items() if _is_fitted_attribute(key)
+        },
+    }
+    if model._continuation:
+        memory, bookmark, random_state = model._continuation
+        content["memory"], content["bookmark"] = vars(memory), bookmark.__getstate__()
+        content["same_draws"] = bool(random_state == model.random_state)
+    storage.write(path, KIND, content)
+
+
+def load(path: Any, **parameters: Any) -> Any:
+    """Return the estimator that `save` wrote to a file. No code in the file can run.
+
+    Parameters
+    ----------
+    path : str or path-like
+    **parameters
+        Settings that replace the saved ones, such as `backend`. A model that was saved with a GPU
+        as its backend moves to the CPU, with a warning, where that GPU cannot be used.
+
+    Raises
+    ------
+    ValueError
+        If the file is damaged, is not a model of ann_accel's, or has a newer format.
+    """
+    content = storage.read(path, KIND)
+    try:
+        model = _rebuilt(content)
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is damaged, or from a newer ann_accel: {error!r}") from error
+    model.set_params(**parameters)
+    if "backend" not in parameters and model.backend.startswith("cuda"):
+        try:
+            backends.select(model.backend)
+        except backends.BackendUnavailableError:
+            text = f'backend="{model.backend}" cannot run here, so the model now uses the CPU.'
+            warnings.warn(text, stacklevel=2)
+            model.backend = "cpu"
+    return model
+
+
+def _rebuilt(content: dict[str, Any]) -> Any:
+    model = ESTIMATORS[content["estimator"]](**content["parameters"])
+    if not all(map(_is_fitted_attribute, content["attributes"])):
+        raise KeyError(list(content["attributes"]))
+    vars(model).update(content["attributes"])
+    check_is_fitted(model)
+    if "memory" in content:
+        source = model.random_state if content["same_draws"] else "another"
+        memory, bookmark = Memory(**content["memory"]), Bookmark(**content["bookmark"])
+        model._continuation = Continuation(memory, bookmark, source)
+    return model

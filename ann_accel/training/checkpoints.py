@@ -1,0 +1,70 @@
+"""Saves a fit at the ends of epochs, and takes it up again with the same bits."""
+
+import glob
+import os
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ann_accel import storage
+from ann_accel.training.order import Bookmark
+from ann_accel.training.problem import Parameters
+from ann_accel.training.ranks import Ranks
+from ann_accel.training.record import Memory, Record
+
+KIND = "checkpoint"
+
+
+class Checkpoint:
+    """One file for all ranks, which only rank 0 touches."""
+
+    def __init__(self, path: Any, seconds: float, ranks: Ranks) -> None:
+        self._path, self._seconds, self._ranks = Path(os.fsdecode(path)).resolve(), seconds, ranks
+        self._last, self._identity = time.monotonic(), dict[str, Any]()
+        if not ranks.rank and not os.access(self._path.parent, os.W_OK | os.X_OK):
+            raise OSError(f"The checkpoint's folder {self._path.parent} is missing or read-only.")
+
+    def resume(self, settings: dict[str, Any], digest: str) -> tuple[Record, Bookmark] | None:
+        """Return where this fit had got to. A file from any other fit is refused."""
+        self._identity = settings | {"data": self._ranks.gather(digest)}
+        found = not self._ranks.rank and self._path.exists()
+        saved = self._ranks.first(storage.read(self._path, KIND) if found else None)
+        theirs = saved["identity"] if saved else self._identity
+        # A setting that a later version has added cannot have been in use.
+        if different := [name for name in theirs if theirs[name] != self._identity.get(name)]:
+            details = [
+                f"{n}={theirs[n]}" if n in settings else "other data or weights" for n in different
+            ]
+            raise ValueError(
+                f"The checkpoint {self._path} is from a fit with {', '.join(details)}. It has been "
+                "left as it is. To start again, delete it or choose another path."
+            )
+        if not self._ranks.rank:
+            pattern = storage.PARTIAL.format(glob.escape(self._path.name), "*")
+            for leftover in self._path.parent.glob(pattern):  # of a process that was killed
+                leftover.unlink(missing_ok=True)
+        if not saved:
+            return None
+        record = Record(**saved["record"] | {"memory": Memory(**saved["record"]["memory"])})
+        return record, Bookmark(**saved["bookmarks"][self._ranks.rank])
+
+    def offer(
+        self,
+        record: Record,
+        state: Callable[[], tuple[Parameters, Parameters]],
+        bookmark: Callable[[], Bookmark],
+        is_last: bool,
+    ) -> None:
+        """Save, if it is time to."""
+        if not self._ranks.first(is_last or time.monotonic() - self._last >= self._seconds):
+            return
+        bookmarks = self._ranks.gather(vars(replace(bookmark(), rows=None)))
+        if not self._ranks.rank:
+            parameters, moments = state()
+            memory = vars(record.memory) | {"moments": moments}
+            fields = vars(record) | {"parameters": parameters, "memory": memory}
+            content = {"identity": self._identity, "record": fields, "bookmarks": bookmarks}
+            storage.write(self._path, KIND, content)
+        self._last = time.monotonic()

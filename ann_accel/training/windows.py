@@ -1,0 +1,175 @@
+"""Epochs over more rows than memory holds, a window of them at a time.
+
+The rows are cut into strata, and each stratum into one run for each window. An epoch deals every
+stratum's runs out at random, so each window is a fair sample even of a file that is sorted.
+"""
+
+import math
+import zlib
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ann_accel.data.sources import ahead, read
+from ann_accel.training.examples import Examples, joined
+from ann_accel.training.order import Bookmark, RowOrder, Window
+from ann_accel.training.split import Rows, Split, held_out_count
+
+# The budget holds two windows, the rows that are held out, and what is passing through.
+WINDOW_SHARE, HELD_SHARE = 0.25, 0.2
+WINDOW_BYTES = 64 << 20  # Larger ones are no faster, unless the storage has large chunks.
+BOOKKEEPING_BYTES = 48  # for each row of a window
+MOST_STRATA, FEWEST_STRATA, SHORTEST_RUN = 512, 64, 16
+
+
+class Store(NamedTuple):
+    """Checked rows on disk."""
+
+    X: Any
+    labels: NDArray[Any]  # a record for each row: "kept", "y" as encoded, and any "weight"
+    n_kept: int
+    granule: int  # the rows of X that are decoded at once
+    dtype: np.dtype[Any]  # to hold X in
+
+    @property
+    def row_bytes(self) -> int:
+        return self.X.shape[1] * self.dtype.itemsize + 2 * self.labels.itemsize
+
+    def examples(self, X: Any, labels: NDArray[Any]) -> Examples:
+        weight = labels["weight"].copy() if "weight" in (labels.dtype.names or ()) else None
+        return Examples(X, labels["y"].copy(), weight)
+
+
+def window_rows(row_bytes: int, granule: float, budget: int) -> int:
+    most = int(budget * WINDOW_SHARE) // (row_bytes + BOOKKEEPING_BYTES)
+    return int(min(most, max(WINDOW_BYTES // row_bytes, 2 * FEWEST_STRATA * granule)))
+
+
+class WindowOrder:
+    """Stands in for a `RowOrder`. Its draws are one for each run, and follow from those."""
+
+    def __init__(
+        self,
+        store: Store,
+        budget: int,
+        fraction: float | None,
+        source: np.random.RandomState | Bookmark,
+    ) -> None:
+        n_rows, granule = len(store.labels), store.granule
+        self._store, self._size = store, window_rows(store.row_bytes, granule, budget)
+        self._strata = max(min(MOST_STRATA, self._size // max(granule, SHORTEST_RUN)), 1)
+        self._granules = math.ceil(n_rows / granule)
+        self._windows = math.ceil(
+            self._granules / (self._size // granule // self._strata * self._strata)
+        )
+        self._runs = RowOrder(Split(self._strata * self._windows), source)
+        self.bookmark, self._is_shuffled = self._runs.bookmark, False
+
+        self._held = np.empty(0, np.int64)
+        if fraction is not None:  # One row from each of so many equal stretches.
+            most = max(int(budget * HELD_SHARE) // (2 * store.row_bytes + BOOKKEEPING_BYTES), 2)
+            edges = np.linspace(0, n_rows, min(held_out_count(n_rows, fraction), most) + 1).astype(
+                np.int64
+            )
+            held = self._runs.first_generator().randint(edges[:-1], edges[1:], dtype=np.int64)
+            self._held = held[store.labels["kept"][held]]
+        self.n_rows = store.n_kept - len(self._held)
+
+    def shuffle(self) -> None:
+        self._runs.shuffle()
+        self._is_shuffled = True
+
+    def prepare(self) -> None:
+        """The reading thread already works ahead."""
+
+    def in_order(self) -> Iterator[tuple[Examples, Rows]]:
+        """Yield all rows, each window with its training rows. Each overwrites the one before."""
+        buffer, n_rows = self._buffer(), len(self._store.labels)
+        for first in range(0, n_rows, self._size):
+            yield self._read(np.array([first]), np.array([min(first + self._size, n_rows)]), buffer)
+
+    def held_out(self) -> Examples:
+        X, end = np.empty((len(self._held), self._store.X.shape[1]), self._store.dtype), 0
+        for first in range(0, len(self._store.labels), self._size):
+            start, end = end, int(self._held.searchsorted(first + self._size))
+            X[start:end] = read(self._store.X, slice(first, first + self._size))[
+                self._held[start:end] - first
+            ]
+        return self._store.examples(X, self._store.labels[self._held])
+
+    def _buffer(self) -> NDArray[Any]:
+        return np.empty((self._size, self._store.X.shape[1]), self._store.dtype)
+
+    def _read(self, starts: Rows, ends: Rows, buffer: NDArray[Any]) -> tuple[Examples, Rows]:
+        store, places = self._store, np.append(0, (ends - starts).cumsum())
+        labels = np.empty(places[-1], store.labels.dtype)
+        records, stored = (a.view(np.uint8).reshape(-1, a.itemsize) for a in (labels, store.labels))
+        held = self._held.searchsorted([starts, ends]).T.tolist()
+        for start, end, at, (i, j) in zip(
+            starts.tolist(), ends.tolist(), places.tolist(), held, strict=False
+        ):
+            if start < end:
+                buffer[at : at + end - start] = read(store.X, slice(start, end))
+                records[at : at + end - start] = stored[start:end]
+            if i < j:
+                labels["kept"][self._held[i:j] + (at - start)] = False
+        return store.examples(buffer[: len(labels)], labels), np.flatnonzero(labels["kept"])
+
+    def windows(
+        self, batch_size: int, ready: Callable[[Examples], Examples]
+    ) -> Generator[Window, None, None]:
+        """Yield an epoch in whole batches, but for its last, reading ahead on a thread."""
+        return ahead(Window(ready(each), rows) for each, rows in self._whole_batches(batch_size))
+
+    def _whole_batches(self, size: int) -> Iterator[tuple[Examples, Rows]]:
+        spare: list[Examples] = []
+        buffers = [self._buffer(), self._buffer()]
+        reader = self._dealt if self._is_shuffled else partial(self._consecutive, size)
+        for examples, rows in reader(lambda: buffers[0]):
+            whole = len(rows) // size * size
+            spare += [examples.subset(rows[whole:])] * (whole < len(rows))
+            if whole:
+                yield examples, rows[:whole]
+                buffers.reverse()
+            if sum(part.n_rows for part in spare) >= max(size, self._size // 8):
+                examples = joined(spare)
+                rows = np.arange(examples.n_rows // size * size)
+                spare = [examples.subset(np.arange(len(rows), examples.n_rows))]
+                yield examples, rows
+        if any(part.n_rows for part in spare):
+            yield (examples := joined(spare)), np.arange(examples.n_rows)
+
+    def _dealt(self, free: Callable[[], NDArray[Any]]) -> Iterator[tuple[Examples, Rows]]:
+        draws, n_rows = self._runs.training, len(self._store.labels)
+        random = np.random.Generator(np.random.SFC64(zlib.crc32(draws.data)))
+        runs = draws.reshape(self._strata, -1).argsort(axis=1)
+        runs += np.arange(self._strata)[:, None] * self._windows
+        for numbers in runs.T:
+            edges = (
+                np.array([numbers, numbers + 1])
+                * self._granules
+                // len(draws)
+                * self._store.granule
+            )
+            examples, rows = self._read(
+                edges[0].clip(max=n_rows), edges[1].clip(max=n_rows), free()
+            )
+            random.shuffle(rows)
+            yield examples, rows
+
+    def _consecutive(
+        self, size: int, free: Callable[[], NDArray[Any]]
+    ) -> Iterator[tuple[Examples, Rows]]:
+        """End each window with a whole batch, so that the batches are those of a fit in memory."""
+        first, n_rows = 0, len(self._store.labels)
+        while first < n_rows:
+            end = min(first + self._size, n_rows)
+            examples, rows = self._read(np.array([first]), np.array([end]), free())
+            if end < n_rows and len(rows) >= size:
+                rows = rows[: len(rows) // size * size]
+                end = first + int(rows[-1]) + 1
+            yield examples, rows
+            first = end
