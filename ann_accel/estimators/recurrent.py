@@ -129,11 +129,14 @@ class OnSequences(BaseNetwork):
 def _by_step(bounds: Any, y: Any, weight: Any) -> tuple[Any, Any]:
     """Return a target and a weight for each step. A sequence's weight goes to all its steps."""
     if sequences.has_steps(weight, bounds):
-        weight = sequences.joined(weight, bounds, "sample_weight")
-        weight = weight[:, 0] if np.shape(weight)[1:] == (1,) else weight
+        weight = _flattened(sequences.joined(weight, bounds, "sample_weight"))
     elif (weight := as_weights(weight, len(bounds) - 1)) is not None:
         weight = weight[:, 0].repeat(np.diff(bounds))
-    return sequences.joined(y, bounds, "y"), weight
+    return _flattened(sequences.joined(y, bounds, "y")), weight
+
+
+def _flattened(values: Any) -> Any:
+    return values[:, 0] if getattr(values, "shape", ())[1:] == (1,) else values
 
 
 @saveable

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ann_accel.data.sources import ahead, read
+from ann_accel.data.sources import ahead, check_mapping, read
 from ann_accel.training.examples import Examples, joined
 from ann_accel.training.order import Bookmark, RowOrder, Window
 from ann_accel.training.split import Rows, Split, held_out_count
@@ -67,6 +67,7 @@ class WindowOrder:
         )
         self._runs = RowOrder(Split(self._strata * self._windows), source)
         self.bookmark, self._is_shuffled = self._runs.bookmark, False
+        self._buffers = [np.empty((self._size, store.X.shape[1]), store.dtype) for _ in range(2)]
 
         self._held = np.empty(0, np.int64)
         if fraction is not None:  # One row from each of so many equal stretches.
@@ -87,7 +88,7 @@ class WindowOrder:
 
     def in_order(self) -> Iterator[tuple[Examples, Rows]]:
         """Yield all rows, each window with its training rows. Each overwrites the one before."""
-        buffer, n_rows = self._buffer(), len(self._store.labels)
+        buffer, n_rows = self._buffers[0], len(self._store.labels)
         for first in range(0, n_rows, self._size):
             yield self._read(np.array([first]), np.array([min(first + self._size, n_rows)]), buffer)
 
@@ -100,23 +101,27 @@ class WindowOrder:
             ]
         return self._store.examples(X, self._store.labels[self._held])
 
-    def _buffer(self) -> NDArray[Any]:
-        return np.empty((self._size, self._store.X.shape[1]), self._store.dtype)
-
     def _read(self, starts: Rows, ends: Rows, buffer: NDArray[Any]) -> tuple[Examples, Rows]:
-        store, places = self._store, np.append(0, (ends - starts).cumsum())
-        labels = np.empty(places[-1], store.labels.dtype)
-        records, stored = (a.view(np.uint8).reshape(-1, a.itemsize) for a in (labels, store.labels))
-        held = self._held.searchsorted([starts, ends]).T.tolist()
-        for start, end, at, (i, j) in zip(
-            starts.tolist(), ends.tolist(), places.tolist(), held, strict=False
+        store, lengths = self._store, ends - starts
+        shifts = starts - (lengths.cumsum() - lengths)
+        rows = np.arange(lengths.sum()) + shifts.repeat(lengths)
+        if (
+            isinstance(store.X, np.ndarray)
+            and store.X.flags.c_contiguous
+            and store.X.dtype == store.dtype
         ):
-            if start < end:
-                buffer[at : at + end - start] = read(store.X, slice(start, end))
-                records[at : at + end - start] = stored[start:end]
-            if i < j:
-                labels["kept"][self._held[i:j] + (at - start)] = False
-        return store.examples(buffer[: len(labels)], labels), np.flatnonzero(labels["kept"])
+            check_mapping(store.X, "X")  # One call, so that training never waits for the GIL.
+            np.asarray(store.X).take(rows, 0, buffer[: len(rows)], "clip")
+        else:
+            for start, end, shift in zip(
+                starts.tolist(), ends.tolist(), shifts.tolist(), strict=True
+            ):
+                buffer[start - shift : end - shift] = read(store.X, slice(start, end))
+        labels = store.labels.take(rows)
+        first, last = self._held.searchsorted([starts, ends])
+        for i in np.flatnonzero(first < last).tolist():
+            labels["kept"][self._held[first[i] : last[i]] - shifts[i]] = False
+        return store.examples(buffer[: len(rows)], labels), np.flatnonzero(labels["kept"])
 
     def windows(
         self, batch_size: int, ready: Callable[[Examples], Examples]
@@ -126,7 +131,7 @@ class WindowOrder:
 
     def _whole_batches(self, size: int) -> Iterator[tuple[Examples, Rows]]:
         spare: list[Examples] = []
-        buffers = [self._buffer(), self._buffer()]
+        buffers = self._buffers
         reader = self._dealt if self._is_shuffled else partial(self._consecutive, size)
         for examples, rows in reader(lambda: buffers[0]):
             whole = len(rows) // size * size
