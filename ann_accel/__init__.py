@@ -7,6 +7,7 @@ from ann_accel.estimators.progress import EpochCallback
 from ann_accel.estimators.recurrent import RNNClassifier, RNNRegressor
 from ann_accel.estimators.regressor import MLPRegressor
 from ann_accel.estimators.saving import load
+from ann_accel.estimators.tabular import TabularClassifier, TabularRegressor
 from ann_accel.gradient_check import GradientCheck, check_gradients
 from ann_accel.network import Network
 from ann_accel.plots import LossCurveDisplay
@@ -24,6 +25,8 @@ __all__ = [
     "Perceptron",
     "RNNClassifier",
     "RNNRegressor",
+    "TabularClassifier",
+    "TabularRegressor",
     "available_backends",
     "check_gradients",
     "load",

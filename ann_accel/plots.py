@@ -40,6 +40,8 @@ class LossCurveDisplay:
     def from_estimator(cls, estimator: Any, *, ax: Any = None, **line_kw: Any) -> Self:
         """Plot a fitted network's curves. The other arguments are those of `plot`."""
         check_is_fitted(estimator)
+        if hasattr(estimator, "estimators_"):
+            raise ValueError("An ensemble has a loss curve for each member. Plot its estimators_.")
         if not getattr(estimator, "loss_curve_", None):
             raise ValueError('The model has no loss_curve_: that needs solver="adam" or "sgd".')
         loss, best_epoch = estimator.loss_curve_, None

@@ -1,4 +1,4 @@
-"""Filling and standardising a batch's inputs, so that the data itself is never copied."""
+"""Filling, standardising and expanding a batch's inputs, so that the data is never copied."""
 
 from typing import NamedTuple
 
@@ -39,3 +39,23 @@ def prepared(xp: Namespace, X: Array, statistics: Statistics) -> Array:
     if hasattr(X, "nnz"):
         return SparseInputs(xp, X, statistics)
     return (xp.where(X != X, statistics.fill, X) - statistics.center) * statistics.factor
+
+
+class Expansion(NamedTuple):
+    """A fixed layer whose units each watch one column. The vectors have an entry for each unit.
+
+    A ramp rises from 0 to 1 as the column crosses one bin, and a column's ramps together are its
+    piecewise-linear encoding. A peak is 1 at one category's code, and 0 at the others.
+    """
+
+    slopes: Array  # (columns, units), with one entry for each unit
+    offsets: Array
+    is_peak: Array
+    center: Array
+    gain: Array
+
+
+def expanded(xp: Namespace, X: Array, units: Expansion) -> Array:
+    u = X @ units.slopes + units.offsets
+    u = xp.where(units.is_peak > 0.0, 1.0 - xp.abs(u), u)
+    return (xp.minimum(xp.maximum(u, 0.0), 1.0) - units.center) * units.gain

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 
 from ann_accel.core import Array, Namespace
 from ann_accel.core.cost import Batch, Model, Terms, Wiring, cost_and_gradient, loss
-from ann_accel.core.inputs import Statistics, prepared
+from ann_accel.core.inputs import Expansion, Statistics, expanded, prepared
 from ann_accel.core.optimizers import Optimizer, clipped
 
 Arrays = Sequence[Array]
 Scalars = Sequence[float]
 Result = tuple[Arrays, Array]
+Step = Callable[[Namespace, Arrays, Arrays, Scalars], Result]
 Readout = Callable[[Namespace, Array], Array]
 
 
@@ -35,13 +36,41 @@ _TERMS, _CONTROLS = len(Terms._fields), len(Controls._fields)
 class Prepared:
     """Another step, on filled and standardised inputs. The state ends with their `Statistics`."""
 
-    step: Callable[[Namespace, Arrays, Arrays, Scalars], Result]
+    step: Step
 
     def __call__(self, xp: Namespace, state: Arrays, data: Arrays, scalars: Scalars) -> Result:
         n = len(Statistics._fields)
         X = prepared(xp, data[0], Statistics(*state[-n:]))
         new, output = self.step(xp, state[:-n], [X, *data[1:]], scalars)
         return [*new, *state[-n:]], output
+
+
+@dataclass(frozen=True)
+class Expanded:
+    """Another step, behind a fixed layer. The state ends with that layer's `Expansion`."""
+
+    step: Step
+
+    def __call__(self, xp: Namespace, state: Arrays, data: Arrays, scalars: Scalars) -> Result:
+        n = len(Expansion._fields)
+        X = expanded(xp, data[0], Expansion(*state[-n:]))
+        new, output = self.step(xp, state[:-n], [X, *data[1:]], scalars)
+        return [*new, *state[-n:]], output
+
+
+@dataclass(frozen=True)
+class Averaged:
+    """State: that of each of several models in turn. Output: the mean of a step's outputs."""
+
+    step: Step
+    members: int
+
+    def __call__(self, xp: Namespace, state: Arrays, data: Arrays, scalars: Scalars) -> Result:
+        n = len(state) // self.members
+        outputs = (
+            self.step(xp, state[i : i + n], data, scalars)[1] for i in range(0, len(state), n)
+        )
+        return state, sum(outputs) / self.members
 
 
 @dataclass(frozen=True)

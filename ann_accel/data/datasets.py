@@ -2,21 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.dataset
+import pyarrow.parquet
 
 from ann_accel.data.matrices import float_dtype
 from ann_accel.data.sources import Piece, Source
 
 CACHED_BYTES = 512 << 10  # Columns are turned into rows so many at a time.
-# By default Arrow holds whole row groups, and runs far ahead of a slow consumer.
+BUFFER_BYTES = 64 << 10  # for each Parquet column
+# By default a scan runs far ahead of a slow consumer.
 _FRUGAL = {"batch_readahead": 0, "fragment_readahead": 0, "use_threads": False}
-_PARQUET = pyarrow.dataset.ParquetFragmentScanOptions(
-    use_buffered_stream=True, buffer_size=1 << 16, pre_buffer=False
-)
 
 
 def _is_number(kind: pa.DataType) -> bool:
@@ -95,18 +95,31 @@ class ArrowSource(Source):
         path = getattr(self._files[number], "path", None)
         return f" (row {row - self._starts[number]} of {path})" if path else ""
 
+    def _batches(self, file: Any, columns: list[str], size: int) -> Iterator[Any]:
+        if not isinstance(file, pyarrow.dataset.ParquetFileFragment):
+            schema = {"schema": self._schema} if hasattr(file, "physical_schema") else {}
+            yield from file.to_batches(columns=columns, batch_size=size, **schema, **_FRUGAL)
+            return
+        # A scan would hold a whole row group, which by default is a million rows.
+        keys = pyarrow.dataset.get_partition_keys(file.partition_expression)
+        groups, own = [group.id for group in file.row_groups], [n for n in columns if n not in keys]
+        with pyarrow.parquet.ParquetFile(
+            file.open(), buffer_size=BUFFER_BYTES, pre_buffer=False
+        ) as reader:
+            for batch in reader.iter_batches(size, groups, own, use_threads=False):
+                arrays = (
+                    pa.repeat(keys[n], len(batch)) if n in keys else batch[n] for n in columns
+                )
+                kinds = (self._schema.field(name).type for name in columns)
+                yield pa.record_batch(
+                    [a.cast(kind) for a, kind in zip(arrays, kinds, strict=True)], columns
+                )
+
     def pieces(self, budget: int, inputs: bool = True) -> Iterator[Piece]:
-        columns = [*self._features * inputs, *self._named[0], *self._named[1]]
-        options = {"columns": list(dict.fromkeys(columns)), "batch_size": self.piece_rows(budget)}
-        for file, start, end in zip(
-            self._files, self._starts.tolist(), self._starts[1:], strict=False
-        ):
-            own: dict[str, Any] = (
-                {"schema": self._schema} if hasattr(file, "physical_schema") else {}
-            )
-            if isinstance(getattr(file, "format", None), pyarrow.dataset.ParquetFileFormat):
-                own["fragment_scan_options"] = _PARQUET
-            batches, first = iter(file.to_batches(**options, **own, **_FRUGAL)), start
+        features = self._features if inputs else self._features[:1]  # A batch needs some column.
+        columns = list(dict.fromkeys([*features, *self._named[0], *self._named[1]]))
+        for file, (start, end) in zip(self._files, pairwise(self._starts.tolist()), strict=True):
+            batches, first = self._batches(file, columns, self.piece_rows(budget)), start
             while True:
                 with self._reading(file, first - start):
                     if (batch := next(batches, None)) is None:

@@ -43,10 +43,14 @@ def _text(value: Any) -> str:
 class BaseModel(BaseEstimator):
     """Subclasses are dataclasses: scikit-learn reads the signature that `dataclass` writes."""
 
-    _weights_name: ClassVar[str]  # of the attribute that every fit replaces
     # What a fresh fit must not build on. Other attributes are overwritten, or belong to a subclass.
     _forgotten: ClassVar = frozenset({"_continuation", "n_features_in_", "feature_names_in_"})
     _continuation: Continuation | None = None
+
+    @property
+    def _weights_name(self) -> str:
+        """The attribute that every fit replaces."""
+        raise NotImplementedError
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, self._weights_name)
@@ -80,11 +84,11 @@ class BaseModel(BaseEstimator):
     def _draft(self, fresh: bool) -> Iterator[Self]:
         """Yield a shallow copy to work on. It replaces this model only once it has new weights."""
         draft = self._copy(self._forgotten | {self._weights_name} if fresh else ())
-        before = getattr(draft, self._weights_name, None)
+        before = getattr(draft, draft._weights_name, None)
         try:
             yield draft
         finally:
-            if getattr(draft, self._weights_name, None) is not before:
+            if getattr(draft, draft._weights_name, None) is not before:
                 self.__dict__ = draft.__dict__
 
     def _backend(self) -> backends.Backend:

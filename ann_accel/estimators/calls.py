@@ -18,11 +18,14 @@ class Call(NamedTuple):
     def validates(self) -> bool:
         return self.validation[0] is not None
 
-    def check(self, model: Any) -> None:
-        """Refuse arguments and settings that do not go together."""
+    def check_validation(self) -> None:
         X_val, y_val, _ = self.validation
         if (X_val is None or y_val is None) and any(part is not None for part in self.validation):
             raise ValueError("A validation set needs both X_val and y_val.")
+
+    def check(self, model: Any) -> None:
+        """Refuse arguments and settings that do not go together."""
+        self.check_validation()
         if not (
             isinstance(seconds := self.checkpoint_seconds, Real) and 0 <= float(seconds) <= math.inf
         ):

@@ -18,7 +18,7 @@ from ann_accel.core import readouts
 from ann_accel.core.losses import LOSSES, Loss
 from ann_accel.core.steps import Predict, Readout
 from ann_accel.data.labels import agreed_classes, class_weights, encode, find_classes
-from ann_accel.data.resident import look_up, to_host
+from ann_accel.data.resident import look_up, own_device, to_host
 from ann_accel.estimators.calls import Call
 from ann_accel.estimators.conversion import Convertible
 from ann_accel.estimators.fitting import BaseNetwork, Targets, has_stochastic_solver
@@ -88,7 +88,14 @@ class Classifier(ClassifierMixin, BaseNetwork):
 
     def predict(self, X: Any) -> Any:
         """Return each row's likeliest class, or its row of labels."""
-        return self._outputs(X, self._decision(), self._labels)
+        readout = self._readout()
+        if self._members()[0] is self:
+            return self._outputs(X, readout.decision, self._labels)
+        return self._outputs(X, readout.probability, lambda p: self._labels(self._likeliest(p)))
+
+    def _likeliest(self, p: Any) -> Any:
+        with own_device(p):
+            return p > 0.5 if self._multilabel else p.argmax(axis=1)[:, None]
 
     def _labels(self, decisions: Any) -> Any:
         if not self._multilabel:
@@ -105,7 +112,7 @@ class Classifier(ClassifierMixin, BaseNetwork):
 
     def predict_log_proba(self, X: Any) -> NDArray[Any]:
         """Return the logarithm of `predict_proba`, which is finite even where that is zero."""
-        return self._outputs(X, self._readout().log_probability)
+        return self._outputs(X, self._readout().log_probability, logarithms=True)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the share of rows whose class, or whole set of labels, is predicted exactly."""

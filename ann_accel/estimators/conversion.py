@@ -56,7 +56,7 @@ class Convertible(BaseNetwork):
         `standardize` is folded into the weights. A model that fills missing values becomes a
         `Pipeline`, with a `SimpleImputer` in front.
         """
-        check_is_fitted(self)
+        self._check_single("to_sklearn")
         if self.activation not in _THEIR_ACTIVATIONS:
             raise ValueError(
                 f'scikit-learn has no activation "{self.activation}", only {_THEIR_ACTIVATIONS}.'

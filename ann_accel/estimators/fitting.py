@@ -8,7 +8,6 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 from sklearn.callback import CallbackSupportMixin, with_callbacks
-from sklearn.utils.validation import check_is_fitted
 
 from ann_accel.backends import Backend
 from ann_accel.core.losses import Loss
@@ -16,6 +15,7 @@ from ann_accel.core.steps import Readout
 from ann_accel.data.matrices import check_finite
 from ann_accel.estimators import history, preparation
 from ann_accel.estimators.calls import Call
+from ann_accel.estimators.ensembles import train_ensemble
 from ann_accel.estimators.predicting import Predicting
 from ann_accel.estimators.progress import Progress
 from ann_accel.estimators.run import Run
@@ -39,7 +39,11 @@ def has_stochastic_solver(model: Any) -> bool:
 
 
 class BaseNetwork(CallbackSupportMixin, Predicting, metaclass=ABCMeta):
-    _forgotten: ClassVar = Predicting._forgotten | {*history.FITTED, *preparation.FITTED}
+    _forgotten: ClassVar = Predicting._forgotten | {
+        "estimators_",
+        *history.FITTED,
+        *preparation.FITTED,
+    }
     _streams: ClassVar = True  # Otherwise data on disk is mapped, and trained on where it lies.
 
     @abstractmethod
@@ -118,8 +122,16 @@ class BaseNetwork(CallbackSupportMixin, Predicting, metaclass=ABCMeta):
         with together(call.comm) as ranks:
             self._validate_params()
             call.check(self)
-            with Progress(self, call, ranks) as progress, self._draft(fresh) as draft:
-                (run := Run(draft, call, fresh, ranks)).train(progress)
+            if not fresh and self.n_ensemble != len(self._members()):
+                raise ValueError(
+                    f"Training cannot carry on: the model has {len(self._members())} networks, but "
+                    f"n_ensemble={self.n_ensemble}. To start again, call fit with warm_start=False."
+                )
+            epochs = 1 if call.partial else int(self.max_iter)
+            progress = Progress(self, call, ranks, epochs, int(self.n_ensemble))
+            with progress, self._draft(fresh) as draft:
+                if (run := Run(draft, call, fresh, ranks)).read():
+                    train_ensemble(run, progress) if self.n_ensemble > 1 else run.train(progress)
         for note in run.notes:
             warnings.warn(note, stacklevel=4)
         return self
@@ -142,5 +154,5 @@ class BaseNetwork(CallbackSupportMixin, Predicting, metaclass=ABCMeta):
 
     def as_problem(self, X: Any, y: Any, sample_weight: Any = None) -> tuple[Problem, Parameters]:
         """Return the cost that training on X and y would minimise, and the weights, in float64."""
-        check_is_fitted(self)
+        self._check_single("check_gradients")
         return Run(self, Call((X, y, sample_weight)), False, ALONE).as_problem()

@@ -41,7 +41,7 @@ CONSTRAINTS: dict[str, list[Any]] = {
     "jit": ["boolean", StrOptions({"auto"})],
     "n_threads": [_COUNT, None],
     "max_memory": [Interval(Real, 1 << 14, None, closed="left"), None],
-    **{name: [_COUNT] for name in ("max_iter", "max_fun")},
+    **{name: [_COUNT] for name in ("max_iter", "max_fun", "n_ensemble")},
     **{name: [_POSITIVE] for name in ("learning_rate_init", "epsilon")},
     **{name: [_NOT_NEGATIVE] for name in ("alpha", "power_t", "tol", "weight_decay")},
     **{name: [_FRACTION] for name in ("validation_fraction", "beta_1", "beta_2", "dropout")},
@@ -104,6 +104,8 @@ class NetworkParameters(BaseModel):
         Training stops after more than this many epochs in a row without progress.
     max_fun : int, default=15000
         The most evaluations of the cost that L-BFGS may make.
+    n_ensemble : int, default=1
+        How many networks to train, each from its own seed. Their predictions are averaged.
     scoring : "loss", str, callable or None, default=None
         What `early_stopping` judges by: the validation loss, or any scikit-learn scorer. None is
         the model's own `score`, or the loss if that is absolute, Huber or quantile.
@@ -135,6 +137,8 @@ class NetworkParameters(BaseModel):
     ----------
     coefs_, intercepts_ : list of ndarray
         Each layer's weights, of shape (fan_in, fan_out), and biases. They may be edited.
+    estimators_ : list
+        With `n_ensemble`: the networks. The weights, curves and statistics are then theirs.
     loss_ : float
         The last epoch's loss, or the final cost under L-BFGS.
     loss_curve_ : list of float
@@ -176,6 +180,7 @@ class NetworkParameters(BaseModel):
     epsilon: float = 1e-8
     n_iter_no_change: int = 10
     max_fun: int = 15000
+    n_ensemble: int = 1
     scoring: Any = None
     dropout: float = 0.0
     weight_decay: float = 0.0
@@ -191,11 +196,7 @@ class NetworkParameters(BaseModel):
     _auto_batch_size: ClassVar = 200
 
     def _hidden_sizes(self) -> list[int]:
-        sizes = self.hidden_layer_sizes
-        listed = list(sizes) if np.iterable(sizes) else [sizes]
-        if not all(isinstance(size, Integral) and int(size) > 0 for size in listed):
-            raise ValueError(f"hidden_layer_sizes must be > 0 and whole numbers, got {sizes!r}.")
-        return [int(size) for size in listed]
+        return hidden_sizes(self.hidden_layer_sizes)
 
     def _rule(self, n_rows: int) -> Rule:
         method: Adam | Momentum = Momentum(float(self.momentum), self.nesterovs_momentum)
@@ -213,12 +214,21 @@ class NetworkParameters(BaseModel):
         return Settings(epochs, self.shuffle, float(self.tol), float(self.n_iter_no_change))
 
 
+def hidden_sizes(sizes: Any) -> list[int]:
+    listed = list(sizes) if np.iterable(sizes) else [sizes]
+    if not all(isinstance(size, Integral) and int(size) > 0 for size in listed):
+        raise ValueError(f"hidden_layer_sizes must be > 0 and whole numbers, got {sizes!r}.")
+    return [int(size) for size in listed]
+
+
 def documented(cls: Any) -> Any:
     """Add the parameters and attributes that a class's bases list to its own docstring."""
-    docs = [cleandoc(vars(base).get("__doc__") or "") for base in cls.__mro__]
-    sections = [doc.partition(_PARAMETERS)[2].partition(_ATTRIBUTES) for doc in docs]
-    parameters, attributes = ("\n".join(s[i] for s in sections if s[i]) for i in (0, 2))
+    ours = (base for base in cls.__mro__ if base.__module__.startswith("ann_accel."))
+    halves = [cleandoc(vars(base).get("__doc__") or "").partition(_ATTRIBUTES) for base in ours]
+    parameters = filter(None, (half[0].partition(_PARAMETERS)[2] for half in halves))
+    attributes = filter(None, (half[2] for half in halves))
+    summary = halves[0][0].partition(_PARAMETERS)[0]
     cls.__doc__ = (
-        docs[0].partition(_PARAMETERS)[0] + _PARAMETERS + parameters + _ATTRIBUTES + attributes
+        summary + _PARAMETERS + "\n".join(parameters) + _ATTRIBUTES + "\n".join(attributes)
     )
     return cls

@@ -131,7 +131,7 @@ class Perceptron(ClassifierMixin, BaseModel):
     n_threads: int | None = None
     max_memory: float | None = None
 
-    _weights_name: ClassVar = "coef_"
+    _weights_name = "coef_"
     _parameter_constraints: ClassVar = {
         **{name: CONSTRAINTS[name] for name in _SHARED},
         "penalty": [StrOptions({"l2", "l1", "elasticnet"}), None],

@@ -1,8 +1,10 @@
 """A fitted network: its weights as users see them, and its forward pass on their inputs."""
 
+import math
 from collections.abc import Callable
+from functools import reduce
 from numbers import Integral
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from sklearn.utils import Tags
@@ -14,7 +16,7 @@ from ann_accel.core.cost import Wiring
 from ann_accel.core.multilayer import Multilayer
 from ann_accel.core.steps import Predict, Readout, Reveal
 from ann_accel.data.matrices import as_numbers, check_finite, float_dtype
-from ann_accel.data.resident import is_cupy
+from ann_accel.data.resident import is_cupy, own_device
 from ann_accel.data.sources import unwrapped
 from ann_accel.estimators import preparation
 from ann_accel.estimators.parameters import NetworkParameters
@@ -24,7 +26,23 @@ from ann_accel.training.problem import Parameters
 
 
 class Predicting(NetworkParameters):
-    _weights_name: ClassVar = "coefs_"
+    @property
+    def _weights_name(self) -> str:
+        return (
+            "estimators_"
+            if "estimators_" in vars(self) and "coefs_" not in vars(self)
+            else "coefs_"
+        )
+
+    def _members(self) -> list[Any]:
+        return [self] if self._weights_name == "coefs_" else self.estimators_
+
+    def _check_single(self, what: str) -> None:
+        check_is_fitted(self)
+        if self._members()[0] is not self:
+            raise ValueError(
+                f"{what} needs one network. Use a member of this ensemble's estimators_."
+            )
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -36,11 +54,12 @@ class Predicting(NetworkParameters):
 
         `layer` indexes `hidden_layer_sizes`, so the default is the last one.
         """
-        check_is_fitted(self)
+        self._check_single("hidden_activations")
         depth = len(self.coefs_) - 1
         if not (isinstance(layer, Integral) and -depth <= layer < depth):
             raise ValueError(f"layer={layer!r} is no index of this model's {depth} hidden layers.")
-        return self._run(X, Reveal(self._wiring(), int(layer) % depth), lambda values: values)
+        function = Reveal(self._wiring(), int(layer) % depth)
+        return self._answers(X, lambda *given: self._forward(function, *given))
 
     def _wiring(self) -> Wiring:
         return Multilayer(ACTIVATIONS[self.activation])
@@ -70,7 +89,7 @@ class Predicting(NetworkParameters):
         inputs, named = self._read(X, name, backend.name == "cuda")
         named = named if header is None else header
         fitted = self.__sklearn_is_fitted__()
-        allow_nan = preparation.fills(self) if fitted else self.missing != "error"
+        allow_nan = preparation.fills(self._members()[0]) if fitted else self.missing != "error"
         check_finite(
             inputs.X,
             name,
@@ -82,24 +101,56 @@ class Predicting(NetworkParameters):
         self._check_columns(named, inputs.X.shape[1], reset)
         return inputs
 
-    def _outputs(self, X: Any, readout: Readout, finish: Callable[[Any], Any] = lambda a: a) -> Any:
-        return self._run(X, Predict(self._wiring(), readout), finish)
+    def _outputs(
+        self,
+        X: Any,
+        readout: Readout,
+        finish: Callable[[Any], Any] = lambda a: a,
+        logarithms: bool = False,
+    ) -> Any:
+        """Return the members' mean output. `logarithms` are averaged as the numbers would be."""
+        members = self._members()
 
-    def _run(self, X: Any, function: Predict | Reveal, finish: Callable[[Any], Any]) -> Any:
-        """Run a step on X as the user gave it. The outputs for a CuPy array stay on the card."""
-        return self._piecewise(X, lambda part: self._answer(part, function, finish))
+        def mean(*given: Any) -> Any:
+            outputs = (
+                m._restored(m._forward(Predict(m._wiring(), readout), *given)) for m in members
+            )
+            total = next(outputs)
+            if len(members) > 1:
+                with own_device(total):
+                    total = reduce(np.logaddexp if logarithms else np.add, outputs, total)
+                    total = total - math.log(len(members)) if logarithms else total / len(members)
+            return finish(total)
 
-    def _answer(self, X: Any, function: Predict | Reveal, finish: Callable[[Any], Any]) -> Any:
-        backend = self._backend()
-        inputs = self._inputs(backend, X, reset=False)
+        return self._answers(X, mean)
+
+    def _answers(self, X: Any, compute: Callable[[backends.Backend, Examples, bool], Any]) -> Any:
+        """Answer for X as the user gave it. The answers for a CuPy array stay on the card."""
+
+        def answer(part: Any) -> Any:
+            inputs = self._inputs(backend := self._backend(), part, reset=False)
+            return self._arranged(
+                compute(backend, inputs, is_cupy(part)), unwrapped(part)[0], inputs
+            )
+
+        return self._piecewise(X, answer)
+
+    def _forward(
+        self,
+        function: Predict | Reveal,
+        backend: backends.Backend,
+        inputs: Examples,
+        resident: bool,
+    ) -> Any:
         dtype = self._dtype(np.result_type(inputs.X.dtype, np.asarray(self.coefs_[0]).dtype))
-        parameters, ready = (
-            self._parameters(dtype),
-            preparation.with_statistics(self, inputs, dtype),
+        ready, trained = preparation.with_statistics(self, inputs, dtype), getattr(self, "t_", 0)
+        return passes.predict(
+            backend, function, self._parameters(dtype), ready, None, trained, resident
         )
-        trained = getattr(self, "t_", 0)
-        outputs = passes.predict(backend, function, parameters, ready, None, trained, is_cupy(X))
-        return self._arranged(finish(outputs), unwrapped(X)[0], inputs)
+
+    def _restored(self, outputs: Any) -> Any:
+        """Undo any scaling of the targets."""
+        return outputs
 
     def _dtype(self, natural: np.dtype[Any]) -> np.dtype[Any]:
         if self.precision:

@@ -1,5 +1,6 @@
 """Follows a fit for its user: printed lines or a progress bar, and scikit-learn's callbacks."""
 
+import copy
 import math
 import shutil
 import sys
@@ -16,61 +17,83 @@ from ann_accel.training.record import Record
 BAR_FORMAT = "{desc} |{bar}| {elapsed}, {remaining} left{postfix}"
 
 
+class Bar:
+    """One bar for all the networks of a fit."""
+
+    def __init__(self, networks: int, title: str, done: float, watcher: Watcher) -> None:
+        from tqdm import tqdm
+
+        self._shares, self._watcher = [done] * networks, watcher
+        columns, rows = shutil.get_terminal_size()  # tqdm hides where the size reads as zero.
+        options = {"bar_format": BAR_FORMAT, "miniters": 0, "ncols": columns - 1, "nrows": rows}
+        self.tqdm = tqdm(desc=title, total=1.0, initial=done, file=sys.stdout, **options)
+
+    def draw(self, network: int, share: float) -> None:
+        self._shares[network], watcher = share, self._watcher
+        timed = (time.monotonic() - watcher.started) / watcher.max_seconds
+        with self.tqdm.get_lock():
+            share = min(max(sum(self._shares) / len(self._shares), timed), 1 - 1e-9)
+            self.tqdm.update(max(share - self.tqdm.n, 0.0))
+
+
 class Progress(Watcher):
     """Lasts for one call to `fit` or `partial_fit`."""
 
-    def __init__(self, model: Any, call: Call, ranks: Ranks) -> None:
+    def __init__(
+        self, model: Any, call: Call, ranks: Ranks, epochs: int, networks: int = 1
+    ) -> None:
         super().__init__(model.max_time)
-        data, partial, self._ranks = call.data, call.partial, ranks
+        self._model, self._epochs, self._networks, self._ranks = model, epochs, networks, ranks
         self._verbose = model.verbose and ranks.rank == 0
-        self._model, self._epochs = model, 1 if partial else int(model.max_iter)
-        self._wants_bar = self._verbose and not partial and sys.stdout and sys.stdout.isatty()
-        self._bar: Any = None
+        self._wants_bar = self._verbose and not call.partial and sys.stdout and sys.stdout.isatty()
+        self._bar: Bar | None = None
         self._context: Any = None
-        self._done, self.was_stopped = 0, False
-        metadata = None if data[2] is None else {"sample_weight": data[2]}
-        self._arguments = {"estimator": model, "X": data[0], "y": data[1], "metadata": metadata}
+        self._number, self._done, self.was_stopped = 0, 0, False
+        X, y, weight = call.data
+        metadata = None if weight is None else {"sample_weight": weight}
+        self._arguments = {"estimator": model, "X": X, "y": y, "metadata": metadata}
+        self.has_callbacks = hasattr(model, "_skl_callbacks")
 
     def __enter__(self) -> Self:
-        if hasattr(self._model, "_skl_callbacks"):  # A context costs a tenth of a small call.
-            self._context = self._model._init_callback_context(max_subtasks=self._epochs)
+        if self.has_callbacks:  # A context costs a tenth of a small call.
+            tasks = self._epochs * self._networks
+            self._context = self._model._init_callback_context(max_subtasks=tasks)
             self._context.call_on_fit_task_begin(**self._arguments)
         return self
 
     def __exit__(self, kind: Any, *exception: object) -> None:
-        if self._bar is not None:
-            self._bar.n = self._bar.n if kind else self._bar.total
-            self._bar.close()
+        if self._bar:
+            self._bar.tqdm.n = self._bar.tqdm.n if kind else 1.0
+            self._bar.tqdm.close()
         if self._context is not None and not kind:
             self._context.call_on_fit_task_end(**self._arguments, reconstruction_attributes={})
 
-    def follow(self, record: Record, snapshot: Callable[[Parameters], Any]) -> None:
-        """Start on a solver's record. `snapshot` makes a model of it, with the given weights."""
-        self._record, self._snapshot, self._done = record, snapshot, len(record.losses)
-        if self._wants_bar:
-            from tqdm import tqdm
+    def members(self) -> list[Self]:
+        """Return a watcher for each of an ensemble's networks."""
+        self._open_bar()
+        members = [copy.copy(self) for _ in range(self._networks)]
+        for number, member in enumerate(members):
+            member._number = number
+        return members
 
-            columns, rows = shutil.get_terminal_size()  # tqdm hides where the size reads as zero.
-            options = {"bar_format": BAR_FORMAT, "miniters": 0, "ncols": columns - 1, "nrows": rows}
-            self._bar = tqdm(
-                desc=self._title(),
-                total=1.0,
-                initial=self._done / self._epochs,
-                file=sys.stdout,
-                **options,
-            )
+    def follow(self, record: Record, snapshot: Any = None) -> None:
+        """Start on a solver's record. `snapshot` makes a model of it, from given weights."""
+        self._record, self._snapshot, self._done = record, snapshot, len(record.losses)
+        self._open_bar()
+
+    def _open_bar(self) -> None:
+        if self._wants_bar and not self._bar:
+            self._bar = Bar(self._networks, self._title(), self._done / self._epochs, self)
 
     def _title(self) -> str:
-        kind = "Iteration" if self._model.solver == "lbfgs" else "Epoch"
-        return f"{kind} {self._done:{len(str(self._epochs))}}/{self._epochs}"
-
-    def _draw(self, epochs: float) -> None:
-        share = max(epochs / self._epochs, (time.monotonic() - self.started) / self.max_seconds)
-        self._bar.update(max(min(share, 1.0) - self._bar.n, 0.0) * (1 - 1e-12))
+        kind = "iteration" if getattr(self._model, "solver", "") == "lbfgs" else "epoch"
+        counts = [(kind, self._done, self._epochs)]
+        counts[:0] = [("network", self._number + 1, self._networks)] if self._networks > 1 else []
+        return ", ".join(f"{name} {n:{len(str(of))}}/{of}" for name, n, of in counts).capitalize()
 
     def has_time(self, share: float = 0.0) -> bool:
-        if self._bar is not None:
-            self._draw(self._done + share)
+        if self._bar:
+            self._bar.draw(self._number, (self._done + share) / self._epochs)
         return self.max_seconds == math.inf or self._ranks.first(super().has_time())
 
     def begin(self) -> None:
@@ -79,20 +102,23 @@ class Progress(Watcher):
             self._task.call_on_fit_task_begin(**self._arguments)
 
     def report(self, line: str) -> None:
-        if self._verbose and self._bar is None:
-            print(line)
+        if not self._bar:
+            self.say(line)
 
     def say(self, line: str) -> None:
-        self.report(line) if self._bar is None else self._bar.write(line, sys.stdout)
+        line = f"Network {self._number + 1}: {line}" if self._networks > 1 else line
+        if self._bar:
+            self._bar.tqdm.write(line, sys.stdout)
+        elif self._verbose:
+            print(f"{line}\n", end="")  # One write, so that threads cannot mix their lines.
 
     def end(self, weights: Callable[[], Parameters]) -> bool:
         self._done, record = self._done + 1, self._record
-        if self._bar is not None:
+        if self._bar:
             figures = {"loss": record.losses, "validation score": record.scores}
             text = ", ".join(f"{name} {curve[-1]:#.4g}" for name, curve in figures.items() if curve)
-            self._bar.set_description_str(self._title(), refresh=False)
-            self._bar.set_postfix_str(text, refresh=False)
-            self._draw(self._done)
+            self._bar.tqdm.set_description_str(self._title(), refresh=False)
+            self._bar.tqdm.set_postfix_str(text, refresh=False)
         if self._context is not None:
             self.was_stopped = self._task.call_on_fit_task_end(
                 **self._arguments, reconstruction_attributes=lambda: vars(self._snapshot(weights()))

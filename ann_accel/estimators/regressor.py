@@ -65,19 +65,19 @@ class Regressor(RegressorMixin, BaseNetwork):
     def predict(self, X: Any) -> Any:
         """Return a number for each row, or a row of them if there are several targets."""
         check_is_fitted(self)
-        return self._outputs(X, self._decision(), self._unscaled)
+        return self._outputs(X, self._decision(), self._decoded)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the coefficient of determination, R², averaged over the targets."""
         return r2(self._comparisons(X, y, sample_weight))
 
-    def _unscaled(self, outputs: Any) -> Any:
+    def _restored(self, outputs: Any) -> Any:
         if getattr(self, "target_scale_", None) is not None:
             scale, mean = self.target_scale_, self.target_mean_
             outputs = affine(
                 outputs, scale, mean, (abs(mean) > preparation.LARGE_OFFSET * scale).any()
             )
-        return outputs[:, 0] if outputs.shape[1] == 1 else outputs
+        return outputs
 
     def _decision(self) -> Readout:
         return self._output_function()

@@ -1,7 +1,9 @@
 """One call to `fit` or `partial_fit`, from its arguments to the fitted attributes."""
 
+import copy
 import hashlib
 import json
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +11,7 @@ from typing import Any
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
+from ann_accel.backends import Backend
 from ann_accel.core.cost import Model
 from ann_accel.data.matrices import for_precision
 from ann_accel.data.targets import check_weights
@@ -34,51 +37,67 @@ class Run:
     """Works on a draft of the model. `notes` are the warnings to give once it has been kept."""
 
     def __init__(self, model: Any, call: Call, fresh: bool, ranks: Ranks) -> None:
-        self._model, self._call, self._fresh, self._ranks = model, call, fresh, ranks
+        self.model, self.call, self.fresh, self.ranks = model, call, fresh, ranks
         self.notes: list[Warning] = []
+        self._copies, self.ensemble_seed = 1, ""
 
-    def train(self, progress: Progress) -> None:
-        model, call, ranks = self._model, self._call, self._ranks
-        hidden = model._hidden_sizes()
+    def read(self) -> bool:
+        """Check and encode the data, and return whether any row is left to train on."""
+        model, call, ranks = self.model, self.call, self.ranks
+        self._hidden = model._hidden_sizes()
         if ranks.size > 1:
             given = {"sample_weight": call.data[2], "X_val": call.validation[0]}
             given |= {"sample_weight_val": call.validation[2], "checkpoint": call.checkpoint}
             having = {f"having {name}": value is not None for name, value in given.items()}
-            ranks.agree(model._described(_OWN_TO_A_RANK) | having | {"being new": self._fresh})
-        self._backend = ranks.share(model._backend(), model.backend)
-        checkpoint = None
+            ranks.agree(model._described(_OWN_TO_A_RANK) | having | {"being new": self.fresh})
+        self.backend = ranks.share(model._backend(), model.backend)
+        self.supply = supply_for(model, self.backend, call, self.fresh, ranks)
+        if not self._has_rows():
+            return False
+        self._given_validation = self._validation_set() if call.validates else None
+        return True
+
+    def for_member(self, member: Any, number: int, backend: Backend) -> "Run":
+        """Return the run of one of an ensemble's networks, on the same data."""
+        run = copy.copy(self)
+        run.model, run.backend, run.notes, run._copies = member, backend, [], self.model.n_ensemble
+        run.ensemble_seed = self.model._described(())["random_state"]
+        if self.call.checkpoint is not None:
+            run.call = self.call._replace(
+                checkpoint=f"{os.fsdecode(self.call.checkpoint)}.{number}"
+            )
+        return run
+
+    def train(self, progress: Progress) -> None:
+        model, call, ranks, checkpoint = self.model, self.call, self.ranks, None
         if call.checkpoint is not None:
             checkpoint = Checkpoint(call.checkpoint, call.checkpoint_seconds, ranks)
-        self._supply = supply_for(model, self._backend, call, self._fresh, ranks)
-        if not self._has_rows():
-            return
         random = model._random_source()
-        record = self._first_record(hidden, random)
+        record = self._first_record(self._hidden, random)
         if model.solver == "lbfgs":
             problem = self._problem(None)
             self._run_lbfgs(problem, record, progress)
         else:
             record.memory = history.memory_for(model, record.parameters, call.partial)
-            record.memory = record.memory if self._fresh else ranks.first(record.memory)
-            self._given_validation = self._validation_set() if call.validates else None
+            record.memory = record.memory if self.fresh else ranks.first(record.memory)
             if checkpoint:
                 settings = model._described(_WITHOUT_EFFECT)
-                record, random = checkpoint.resume(settings, self._digest(record)) or (
-                    record,
-                    random,
-                )
+                if self._copies > 1:  # An unseeded ensemble draws other seeds each time.
+                    settings["random_state"] = self.ensemble_seed
+                saved = checkpoint.resume(settings, self._digest(record))
+                record, random = saved or (record, random)
             splits = model.early_stopping and not call.validates
-            order = self._supply.order(float(model.validation_fraction) if splits else None, random)
+            order = self.supply.order(float(model.validation_fraction) if splits else None, random)
             problem = self._problem(order)
             self._run_epochs(problem, record, order, progress, checkpoint)
         if not progress.was_stopped:
             self._note_ending(problem, record)
 
     def _has_rows(self) -> bool:
-        model, supply = self._model, self._supply
+        model, supply = self.model, self.supply
         if model.missing == "drop":
             model.n_dropped_, kept = np.sum(
-                self._ranks.gather((supply.dropped, supply.n_rows)), 0
+                self.ranks.gather((supply.dropped, supply.n_rows)), 0
             ).tolist()
             if model.n_dropped_:
                 text = (
@@ -86,27 +105,24 @@ class Run:
                 )
                 self.notes.append(UserWarning(f"{text} as incomplete{supply.remark}."))
         if not supply.n_rows:
-            if self._fresh or not self._call.partial:
+            if self.fresh or not self.call.partial:
                 raise ValueError(f'Every row lacks a value{supply.remark}. Use missing="mean".')
-            model._keep_parameters(model._listed_parameters())
+            weights = model._weights_name  # New ones make the draft, with its count, the model.
+            setattr(model, weights, list(getattr(model, weights)))
         return supply.n_rows > 0
 
     def _first_record(self, hidden: list[int], random: Any) -> Record:
-        model, ranks, (X, *_), targets = (
-            self._model,
-            self._ranks,
-            self._supply.encoded,
-            self._supply.targets,
-        )
+        model, ranks = self.model, self.ranks
+        X, targets = self.supply.encoded.X, self.supply.targets
         sizes = [X.shape[1], *hidden, targets.n_outputs]
         if ranks.size > 1:
             names = list(getattr(model, "feature_names_in_", ()))
-            kind = (targets.loss.output, self._supply.encoded.stepwise, targets.y.shape[1])
+            kind = (targets.loss.output, self.supply.encoded.stepwise, targets.y.shape[1])
             ranks.agree({"their layers": sizes, "their columns": names, "their targets": kind})
-        natural = X.dtype if self._fresh else np.asarray(model.coefs_[0]).dtype
+        natural = X.dtype if self.fresh else np.asarray(model.coefs_[0]).dtype
         self._dtype = np.result_type(*ranks.gather(model._dtype(natural)))
         model.out_activation_ = targets.loss.output
-        if self._fresh:
+        if self.fresh:
             first = initial_parameters(
                 sizes, model._wiring(), random, self._dtype, "hidden_layer_sizes"
             )
@@ -118,9 +134,9 @@ class Run:
 
     def _problem(self, order: Any) -> Problem:
         """Take the statistics on a fresh fit. Later, the weights depend on their staying put."""
-        model, supply, loss = self._model, self._supply, self._supply.targets.loss
-        training = preparation.Training(supply.training_parts(order), self._ranks, supply.sampling)
-        if self._fresh:
+        model, supply, loss = self.model, self.supply, self.supply.targets.loss
+        training = preparation.Training(supply.training_parts(order), self.ranks, supply.sampling)
+        if self.fresh:
             model._standardized = model.standardize
             names = getattr(model, "feature_names_in_", range(supply.encoded.X.shape[1]))
             if empty := [names[column] for column in preparation.learn_inputs(model, training)]:
@@ -133,22 +149,22 @@ class Run:
                 "Training cannot carry on with another value of standardize. To start again, call "
                 "fit with warm_start=False."
             )
-        self._adjust = model._adjustment(training, loss, self._fresh, self._call.partial)
+        self._adjust = model._adjustment(training, loss, self.fresh, self.call.partial)
         examples = self._ready(supply.encoded)
         if self._is_whole():
             check_weights(examples.weight, self._dtype)
         kind = Model(model._wiring(), loss, capped=True, drops_out=model.dropout > 0)
         setting = float(getattr(model, *loss.setting)) if loss.setting else 0.0
         numbers = (float(model.alpha), setting, float(model.dropout))
-        return Problem(kind, examples, self._backend, *numbers, self._ranks)
+        return Problem(kind, examples, self.backend, *numbers, self.ranks, self._copies)
 
     def _is_whole(self) -> bool:
-        return isinstance(self._supply, InMemory) and self._ranks.size == 1
+        return isinstance(self.supply, InMemory) and self.ranks.size == 1
 
     def _ready(self, encoded: Examples) -> Examples:
         """Return rows as steps take them."""
         ready, dtype = (
-            preparation.with_statistics(self._model, self._adjust(encoded), self._dtype),
+            preparation.with_statistics(self.model, self._adjust(encoded), self._dtype),
             self._dtype,
         )
         weight = (
@@ -157,26 +173,26 @@ class Run:
         return ready._replace(y=for_precision(ready.y, dtype, "y"), weight=weight)
 
     def _validation_set(self) -> Examples:
-        model = self._model
+        model = self.model
         try:
-            with model._whole(self._backend, self._call.validation, by_name=True) as data:
-                given, kept = model._examples(self._backend, data, reset=False, validation=True)
+            with model._whole(self.backend, self.call.validation, by_name=True) as data:
+                given, kept = model._examples(self.backend, data, reset=False, validation=True)
                 given = given if kept is None or len(kept) == given.n_rows else given.subset(kept)
-                y, width = model._targets(given.y, False, True).y, self._supply.targets.y.shape[1]
+                y, width = model._targets(given.y, False, True).y, self.supply.targets.y.shape[1]
             if y.shape[1] != width:
                 raise ValueError(f"y_val has {y.shape[1]} columns, and y has {width}.")
-            if self._ranks.size == 1:
-                check_weights(given.weight, self._dtype)
+            if self.ranks.size == 1:
+                check_weights(given.weight)
         except ValueError as error:
             raise ValueError(f"In the validation set: {error}") from error
         return given._replace(y=y)
 
     def _digest(self, record: Record) -> str:
         """Hash what the fit depends on besides its settings."""
-        digest, model = self._supply.digest(), self._model
+        digest, model = self.supply.digest(), self.model
         if self._given_validation:
             add_to_digest(digest, self._given_validation)
-        for array in [] if self._fresh else record.parameters + record.memory.moments:
+        for array in [] if self.fresh else record.parameters + record.memory.moments:
             digest.update(hashlib.sha256(array.tobytes()).digest())
         names = [
             np.asarray(getattr(model, name, ())).tolist()
@@ -192,21 +208,21 @@ class Run:
         """Give the model what the solver has achieved, also after Ctrl-C."""
 
         def snapshot(parameters: Parameters) -> Any:
-            keep(copy := self._model._copy(), parameters)
-            return copy
+            keep(model := self.model._copy(), parameters)
+            return model
 
         progress.follow(record, snapshot)
         try:
             yield
         except KeyboardInterrupt:
             if record.has_moved:
-                keep(self._model, record.parameters)
+                keep(self.model, record.parameters)
             raise
         # Ranks on unlike processors round differently.
-        keep(self._model, self._ranks.first(record.parameters))
+        keep(self.model, self.ranks.first(record.parameters))
 
     def _run_lbfgs(self, problem: Problem, record: Record, progress: Progress) -> None:
-        model, final = self._model, list[float]()
+        model, final = self.model, list[float]()
         if not model.precision:  # A float32 cost can be too coarse for the line search.
             record.parameters = [array.astype(np.float64) for array in record.parameters]
             problem = problem._replace(examples=problem.examples.widened())
@@ -229,15 +245,15 @@ class Run:
         progress: Progress,
         checkpoint: Checkpoint | None,
     ) -> None:
-        model, partial, validation = self._model, self._call.partial, None
-        n_rows = sum(self._ranks.gather(order.n_rows))
+        model, partial, validation = self.model, self.call.partial, None
+        n_rows = sum(self.ranks.gather(order.n_rows))
         if not isinstance(model.batch_size, str) and model.batch_size > n_rows:
             text = f"`batch_size` is larger than the {n_rows} rows. It is going to be clipped."
             self.notes.append(UserWarning(text))
         if self._given_validation or model.early_stopping:
             given = self._given_validation
-            encoded, rows = (given, None) if given else self._supply.held_out(order)
-            ready = problem.examples if encoded is self._supply.encoded else self._ready(encoded)
+            encoded, rows = (given, None) if given else self.supply.held_out(order)
+            ready = problem.examples if encoded is self.supply.encoded else self._ready(encoded)
             validation = validation_for(model, problem, encoded, ready, rows)
 
         def keep(kept: Any, parameters: Parameters) -> None:
@@ -259,24 +275,24 @@ class Run:
 
     def _note_ending(self, problem: Problem, record: Record) -> None:
         text = record.warning
-        if self._call.partial:  # One epoch is all that it is meant to run.
+        if self.call.partial:  # One epoch is all that it is meant to run.
             text = text if record.was_cut else None
         elif not text and self._is_whole():
-            text = self._model._suspicion(problem, record.parameters)
+            text = self.model._suspicion(problem, record.parameters)
         if text:
             self.notes.append(ConvergenceWarning(text))
 
     def as_problem(self) -> tuple[Problem, Parameters]:
-        model, self._dtype, self._backend = (
-            self._model,
+        model, self._dtype, self.backend = (
+            self.model,
             np.dtype(np.float64),
-            self._model._backend(),
+            self.model._backend(),
         )
-        self._supply = InMemory(
-            model, self._backend, self._call._replace(partial=True), False, self._ranks
+        self.supply = InMemory(
+            model, self.backend, self.call._replace(partial=True), False, self.ranks
         )
-        if not self._supply.n_rows:
+        if not self.supply.n_rows:
             raise ValueError("Every row lacks a value.")
         hidden = [np.size(bias) for bias in model.intercepts_[:-1]]
-        sizes = [self._supply.encoded.X.shape[1], *hidden, self._supply.targets.n_outputs]
+        sizes = [self.supply.encoded.X.shape[1], *hidden, self.supply.targets.n_outputs]
         return self._problem(None), model._parameters(self._dtype, sizes)

@@ -2,11 +2,14 @@
 
 import re
 import warnings
+from dataclasses import fields
 from typing import Any
 
 from sklearn.utils.validation import check_is_fitted
 
 from ann_accel import backends, storage
+from ann_accel.tabular.features import Features
+from ann_accel.tabular.schema import Schema
 from ann_accel.training.order import Bookmark, Continuation
 from ann_accel.training.record import Memory
 
@@ -15,6 +18,7 @@ ESTIMATORS: dict[str, Any] = {}
 
 _PUBLIC = re.compile(r"[a-z]\w*_")
 _PRIVATE = ("_multilabel", "_sparse_labels", "_standardized")
+_RECORDS: dict[str, Any] = {"_schema": Schema, "_features": Features}
 
 
 def saveable(cls: Any) -> Any:
@@ -23,31 +27,38 @@ def saveable(cls: Any) -> Any:
 
 
 def _is_fitted_attribute(name: str) -> bool:
-    return bool(_PUBLIC.fullmatch(name)) or name in _PRIVATE
+    return bool(_PUBLIC.fullmatch(name)) or name in _PRIVATE or name in _RECORDS
 
 
 def save(model: Any, path: Any) -> None:
     check_is_fitted(model)
     if ESTIMATORS.get(name := type(model).__name__) is not type(model):
         raise TypeError(f"{name} is a subclass, and a file holds no code. Use pickle for it.")
-    parameters = model.get_params(deep=False)
-    if callable(parameters.get("scoring")):
-        parameters["scoring"] = None
-        warnings.warn(
-            "scoring is a function, so it is not saved. Set it again to train on.", stacklevel=3
-        )
+    if callable(getattr(model, "scoring", None)):
+        text = "scoring is a function, so it is not saved. Set it again to train on."
+        warnings.warn(text, stacklevel=3)
+    storage.write(path, KIND, _content(model))
+
+
+def _content(model: Any) -> dict[str, Any]:
+    parameters = {name: None if callable(v) else v for name, v in model.get_params(False).items()}
+    attributes = {name: value for name, value in vars(model).items() if _is_fitted_attribute(name)}
     content = {
-        "estimator": name,
+        "estimator": type(model).__name__,
         "parameters": parameters,
-        "attributes": {
-            key: value for key, value in vars(model).items() if _is_fitted_attribute(key)
-        },
+        "attributes": attributes,
     }
+    if "estimators_" in attributes:
+        content["members"] = [_content(member) for member in attributes.pop("estimators_")]
+    for name in attributes.keys() & _RECORDS:
+        attributes[name] = {
+            f.name: getattr(attributes[name], f.name) for f in fields(_RECORDS[name])
+        }
     if model._continuation:
         memory, bookmark, random_state = model._continuation
         content["memory"], content["bookmark"] = vars(memory), bookmark.__getstate__()
         content["same_draws"] = bool(random_state == model.random_state)
-    storage.write(path, KIND, content)
+    return content
 
 
 def load(path: Any, **parameters: Any) -> Any:
@@ -78,6 +89,8 @@ def load(path: Any, **parameters: Any) -> Any:
             text = f'backend="{model.backend}" cannot run here, so the model now uses the CPU.'
             warnings.warn(text, stacklevel=2)
             model.backend = "cpu"
+    for member in getattr(model, "estimators_", ()):
+        member.backend = model.backend
     return model
 
 
@@ -86,6 +99,10 @@ def _rebuilt(content: dict[str, Any]) -> Any:
     if not all(map(_is_fitted_attribute, content["attributes"])):
         raise KeyError(list(content["attributes"]))
     vars(model).update(content["attributes"])
+    if "members" in content:
+        model.estimators_ = [_rebuilt(member) for member in content["members"]]
+    for name in content["attributes"].keys() & _RECORDS:
+        setattr(model, name, _RECORDS[name](**getattr(model, name)))
     check_is_fitted(model)
     if "memory" in content:
         source = model.random_state if content["same_draws"] else "another"

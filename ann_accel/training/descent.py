@@ -83,14 +83,16 @@ class Descent:
         ranks, own_rows = self._problem.ranks, self._order.n_rows
         epochs = max_epochs if ranks.size > 1 else epochs_to_come([], max_epochs, patience, tol)
         batch_size = math.ceil(self._rule.batch_size * own_rows / self._n_rows)
-        rows = (own_rows * epochs, record.earlier_samples, batch_size)
+        rows = (own_rows * epochs * self._problem.copies, record.earlier_samples, batch_size)
         for _ in range(2):  # What one rank compiles, all do; and then so does the validation.
             problem = self._problem = self._problem.compiled() if record.compiled else self._problem
             sizing = size_job(problem.backend, TRAINING, record.parameters, problem.examples, *rows)
             if record.compiled == (compiled := ranks.any(sizing.compiled)):
                 break
             record.compiled = compiled
-        self._pays_from = math.inf if ranks.size > 1 else sizing.break_even / own_rows
+        self._pays_from = (
+            math.inf if ranks.size > 1 else sizing.break_even / own_rows / problem.copies
+        )
         kind = SharedStepper if ranks.size > 1 else Stepper
         self._stepper = self._stack.enter_context(
             kind(problem, self._rule, record, sizing, self._n_rows)

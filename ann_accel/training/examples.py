@@ -8,7 +8,7 @@ import scipy.sparse
 from numpy.typing import NDArray
 
 from ann_accel.backends.interface import Job, StepFunction, Timeline
-from ann_accel.core.steps import Prepared
+from ann_accel.core.steps import Expanded, Prepared
 from ann_accel.data.matrices import for_precision
 from ann_accel.data.resident import take, to_host
 from ann_accel.training.split import Rows
@@ -25,6 +25,7 @@ class Examples(NamedTuple):
     bounds: Any = None  # as in `Timeline`
     stepwise: bool = False  # whether y has a row for each time step
     statistics: Sequence[NDArray[Any]] = ()  # that steps prepare X with
+    expansion: Sequence[NDArray[Any]] = ()  # or else expand it with
 
     @property
     def n_rows(self) -> int:
@@ -87,7 +88,8 @@ class Examples(NamedTuple):
         if self.bounds is not None:
             timeline = Timeline(self.bounds, (True, *[self.stepwise] * (len(data) - 1)))
         function = Prepared(function) if self.statistics else function
-        state = [*state, *self.statistics]
+        function = Expanded(function) if self.expansion else function
+        state = [*state, *self.statistics, *self.expansion]
         return Job(function, state, data, n_scalars, max_rows, timeline, self.stays_sparse)
 
 

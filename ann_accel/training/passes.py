@@ -75,7 +75,9 @@ class Objective:
     def _load(self, parameters: Parameters, calls: int) -> None:
         problem, examples = self._problem, self._problem.examples
         n_rows = examples.n_rows
-        sizing = size_job(problem.backend, TRAINING, parameters, examples, n_rows * calls)
+        sizing = size_job(
+            problem.backend, TRAINING, parameters, examples, n_rows * calls * problem.copies
+        )
         # Dropout's masks follow the rows' places in a step, so it takes them all at once.
         step_rows = n_rows if problem.model.drops_out else sizing.step_rows
         starts, counts = consecutive(n_rows, step_rows)

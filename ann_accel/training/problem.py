@@ -28,6 +28,7 @@ class Problem(NamedTuple):
     setting: float = 0.0  # the loss's
     dropout: float = 0.0
     ranks: Ranks = ALONE  # each of which has its own examples
+    copies: int = 1  # of the problem, that would share its compiled code
 
     def terms(self, mass: Any) -> Terms:
         """Return the terms of a mean over rows that weigh so much in all."""

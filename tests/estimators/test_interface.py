@@ -12,7 +12,7 @@ from ann_accel import MLPClassifier, MLPRegressor
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
-EXTRAS = {"scoring": None, "dropout": 0.0, "weight_decay": 0.0, "max_time": None}
+EXTRAS = {"n_ensemble": 1, "scoring": None, "dropout": 0.0, "weight_decay": 0.0, "max_time": None}
 EXTRAS |= {"missing": "error", "standardize": False}
 EXTRAS |= {"backend": "cpu", "precision": None, "jit": "auto", "n_threads": None}
 EXTRAS |= {"max_memory": None}

@@ -286,3 +286,9 @@ def test_an_array_that_does_not_fit_the_card_is_streamed(card, monkeypatch, dist
     theirs = MLPRegressor(**options).fit(X, Y)
     assert (distance(ours, theirs) < 1e-12, card.cards_used - {0}) == (True, {1})
     assert_allclose(ours.predict(X), theirs.predict(X))
+
+
+def test_the_label_may_be_the_partition(tmp_path):
+    pq.write_to_dataset(table(X, y=LABELS), tmp_path, partition_cols=["y"])
+    data = ds.dataset(tmp_path, partitioning="hive")
+    assert MLPClassifier(**TIGHT, learning_rate_init=0.02).fit(data, "y").score(data, "y") > 0.9

@@ -29,11 +29,13 @@ def _cores(physical: bool) -> int:
 
 def most_threads(layout: Layout, rows: int, n_threads: int | None) -> int:
     useful = layout.shards or layout.step_work(rows) // WORK_PER_THREAD
-    if useful < 2:
-        return 1
+    return 1 if useful < 2 else min(useful, allowed_threads(n_threads))
+
+
+def allowed_threads(n_threads: int | None) -> int:
     limit = os.environ.get("OMP_NUM_THREADS", "")  # how joblib shares cores among its workers
     allowed = n_threads or (int(limit) if limit.isdecimal() else 0) or _cores(physical=True)
-    return min(useful, allowed, _cores(physical=False))
+    return min(allowed, _cores(physical=False))
 
 
 def shards_for(layout: Layout, rows: int) -> int:

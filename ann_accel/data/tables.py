@@ -1,0 +1,170 @@
+"""Raw tables as named columns, and a column's values as numbers, times or category keys."""
+
+import datetime
+import re
+from collections import Counter
+from numbers import Number
+from typing import Any, NamedTuple
+
+import narwhals.stable.v2 as nw
+import numpy as np
+import scipy.sparse
+from numpy.typing import NDArray
+from sklearn.utils import check_array
+
+from ann_accel.data.matrices import is_missing
+
+Floats = NDArray[np.float64]
+
+FEW_ROWS = 16  # Up to here a table is read as Python objects, which takes far fewer calls.
+_BLANKS = frozenset({"", "?", "na", "n/a", "nan", "nat", "none", "null", "-"})  # among numbers
+_TRUTHS = {"true": 1.0, "false": 0.0}
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d($|[T ]\d)")
+_SECOND, _EPOCH = np.timedelta64(1, "s"), datetime.datetime(1970, 1, 1)
+
+
+class Table:
+    """A pandas, polars or Arrow table, or a 2-D array, whose columns then have no names."""
+
+    def __init__(self, X: Any, name: str = "X") -> None:
+        self.names: list[Any] | None = None
+        self.cells: NDArray[Any] | None = None  # the whole table, if it is one array
+        self._X, is_pandas = X, hasattr(X, "iloc") and X.ndim == 2
+        if scipy.sparse.issparse(X):
+            raise TypeError(f"{name} is sparse, and a table has to be dense. Use an MLP for it.")
+        if is_pandas or nw.dependencies.is_into_dataframe(X):
+            self._frame: Any = None if is_pandas else nw.from_native(X, eager_only=True)
+            self.names = X.columns.tolist() if is_pandas else self._frame.columns
+            self.shape = X.shape if is_pandas else self._frame.shape
+            if len(set(self.names)) < len(self.names):
+                twice = Counter(self.names).most_common(1)[0][0]
+                raise ValueError(f"{name} has several columns named {twice!r}.")
+            if not all(self.shape):
+                raise ValueError(f"{name} is empty: it has shape {self.shape}.")
+            if self.shape[0] <= FEW_ROWS:
+                self.cells = X.to_numpy(object) if is_pandas else _objects(self._frame.rows())
+        else:
+            listed = isinstance(X, list | tuple) or np.ma.is_masked(X)
+            X = np.array(X.tolist() if np.ma.is_masked(X) else X, object) if listed else X
+            self.cells = check_array(X, dtype=None, ensure_all_finite=False, input_name=name)
+            self.shape = self.cells.shape
+
+    def is_categorical(self, index: int) -> bool:
+        """Whether the table itself calls the column a category."""
+        return self.names is not None and self._series(index).dtype in (nw.Categorical, nw.Enum)
+
+    def _series(self, index: int) -> Any:
+        if self._frame is None:
+            return nw.from_native(self._X.iloc[:, index], series_only=True)
+        return self._frame[:, index]
+
+    def column(self, index: int) -> "Column":
+        if self.cells is not None:
+            return Column(self.cells[:, index])
+        series = self._series(index)
+        if (kind := series.dtype) == nw.Datetime and kind.time_zone:
+            return Column(
+                series.dt.convert_time_zone("UTC").dt.replace_time_zone(None).to_numpy(), True
+            )
+        exact = kind.is_float() or kind.is_temporal() or kind.is_integer() or kind == nw.Boolean
+        if exact and not (kind in (nw.Int64, nw.UInt64, nw.Boolean) and series.null_count()):
+            return Column(series.to_numpy())
+        return Column(np.fromiter(series.to_list(), object, len(series)))
+
+
+def _objects(rows: list[tuple[Any, ...]]) -> NDArray[Any]:
+    cells = (cell for row in rows for cell in row)
+    return np.fromiter(cells, object).reshape(len(rows), -1)
+
+
+class Column(NamedTuple):
+    """Each reading raises a ValueError, which shows the value, where it would be a guess."""
+
+    values: NDArray[Any]
+    has_zone: bool = False  # whether an array of times has been converted to UTC
+
+    def distinct(self) -> tuple[list[Any], NDArray[np.int64]]:
+        """Return the values that occur, and each row's place among them or -1 if it is missing."""
+        if self.values.dtype != object:
+            values, codes = np.unique(self.values, return_inverse=True)
+            items, gaps = (
+                list(values) if values.dtype.kind in "mM" else values.tolist(),
+                values != values,
+            )
+        else:
+            places: dict[Any, int] = {}
+            try:
+                codes = np.array([places.setdefault(v, len(places)) for v in self.values.tolist()])
+            except TypeError as error:
+                raise TypeError(
+                    f"an argument must be a string or a number, or a date ({error})"
+                ) from None
+            items = list(places)
+            gaps = is_missing(np.fromiter(items, object, len(items)))
+        present = [item for item, gap in zip(items, gaps.tolist(), strict=True) if not gap]
+        return present, np.where(gaps, -1, (~gaps).cumsum() - 1)[codes]
+
+    def numbers(self) -> Floats:
+        if self.values.dtype.kind in "biuf":
+            return self.values.astype(np.float64)
+        if self.values.dtype.kind == "m":
+            return self.values / _SECOND
+        items, codes = self.distinct()
+        return np.array([*map(as_number, items), np.nan])[codes]
+
+    def times(self) -> tuple[Floats, bool | None]:
+        """Return seconds since 1970, and whether the times have a zone. None: there are no times."""
+        if self.values.dtype.kind == "M":
+            seconds = (self.values.astype("M8[us]") - np.datetime64(0, "us")) / _SECOND
+            return seconds, None if np.isnan(seconds).all() else self.has_zone
+        items, codes = self.distinct()
+        times = [_as_time(item) for item in items]
+        if len(zones := {time.tzinfo is not None for time in times if time}) > 1:
+            raise ValueError("only some of its times have a time zone")
+        since = [
+            np.nan
+            if t is None
+            else (t - _EPOCH.replace(tzinfo=t.tzinfo and datetime.UTC)).total_seconds()
+            for t in times
+        ]
+        return np.array([*since, np.nan])[codes], next(iter(zones), None)
+
+
+def as_number(value: Any) -> float:
+    if isinstance(value, str):
+        text = value.strip().lower()
+        try:
+            if "_" not in text:  # Python would read "1_0" as ten.
+                return (
+                    np.nan if text in _BLANKS else _TRUTHS[text] if text in _TRUTHS else float(text)
+                )
+        except ValueError:
+            pass
+    elif isinstance(value, datetime.timedelta | np.timedelta64):
+        return float(np.timedelta64(value) / _SECOND)
+    elif isinstance(value, datetime.time):
+        return value.hour * 3600.0 + value.minute * 60 + value.second
+    elif isinstance(value, Number | np.bool_) and not isinstance(value, complex):
+        return float(value)  # type: ignore[arg-type]
+    raise ValueError(f"{value!r} is no number")
+
+
+def _as_time(value: Any) -> datetime.datetime | None:
+    if isinstance(value, np.datetime64):
+        value = value.astype("M8[us]").item()
+    if isinstance(value, str) and value.strip().lower() in _BLANKS:
+        return None
+    if isinstance(value, str) and _ISO_DATE.match(value.strip()):
+        value = datetime.datetime.fromisoformat(value.strip())
+    if isinstance(value, datetime.datetime):
+        return value
+    if isinstance(value, datetime.date):
+        return datetime.datetime(value.year, value.month, value.day)
+    raise ValueError(f"{value!r} is no date in year-month-day form")
+
+
+def as_key(value: Any) -> str:
+    """Return a category's name, which is the same for 7, 7.0 and "7"."""
+    if isinstance(value, float | np.floating) and value.is_integer():
+        return str(int(value))
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)

@@ -1,0 +1,44 @@
+"""`n_ensemble`: several networks from one reading of the data."""
+
+from typing import Any
+
+import numpy as np
+
+from ann_accel.backends import Backend
+from ann_accel.estimators.progress import Progress
+from ann_accel.estimators.run import Run
+from ann_accel.estimators.supplies import InMemory
+from ann_accel.training.members import seeds, train_members
+
+_CALLBACKS = (
+    "_skl_callbacks",
+    "_skl_callbacks_to_teardown",
+    "_callback_fit_ctx",
+    "_parent_callback_ctx",
+)
+
+
+def train_ensemble(run: Run, progress: Progress) -> None:
+    model = run.model
+    if run.fresh:
+        own_seeds = run.ranks.first(seeds(model._generator(), model.n_ensemble))
+        members = [model._copy(without=_CALLBACKS) for _ in own_seeds]
+    else:
+        members = [member._copy() for member in model.estimators_]
+        own_seeds = [member.random_state for member in members]
+    for member, seed in zip(members, own_seeds, strict=True):
+        vars(member).update(model.get_params(deep=False), n_ensemble=1, random_state=seed)
+
+    def train(number: int, backend: Backend, watcher: Progress) -> list[Any]:
+        (own := run.for_member(members[number], number, backend)).train(watcher)
+        return own.notes
+
+    # Callbacks expect one thread, ranks one order of calls, and a stream has one budget.
+    free = not progress.has_callbacks and run.ranks.size == 1 and isinstance(run.supply, InMemory)
+    notes = train_members(train, progress.members(), run.backend, side_by_side=free)
+    run.notes += {str(note): note for each in notes for note in each}.values()
+    for name in ("n_layers_", "n_outputs_", "out_activation_"):
+        setattr(model, name, getattr(members[0], name))
+    model.n_iter_, model.t_ = (max(getattr(m, name) for m in members) for name in ("n_iter_", "t_"))
+    model.loss_ = float(np.mean([member.loss_ for member in members]))
+    model.estimators_ = members

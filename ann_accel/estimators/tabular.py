@@ -1,0 +1,339 @@
+"""Networks for raw tables, with defaults that need no tuning."""
+
+import time
+import warnings
+from abc import ABCMeta, abstractmethod
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from ann_accel.core import readouts
+from ann_accel.core.activations import identity
+from ann_accel.core.losses import LOSSES, Loss
+from ann_accel.core.steps import Averaged, Predict, Readout
+from ann_accel.data import statistics
+from ann_accel.data.labels import encode, find_classes
+from ann_accel.data.tables import Table
+from ann_accel.data.targets import as_targets, check_weights
+from ann_accel.estimators.base import BaseModel
+from ann_accel.estimators.calls import Call
+from ann_accel.estimators.metrics import accuracy, r2
+from ann_accel.estimators.parameters import CONSTRAINTS, documented, hidden_sizes
+from ann_accel.estimators.progress import Progress
+from ann_accel.estimators.saving import saveable
+from ann_accel.tabular import bagging, features
+from ann_accel.tabular.recipe import recipe_for, within_budget
+from ann_accel.tabular.schema import Schema
+from ann_accel.training import passes
+from ann_accel.training.examples import Examples
+from ann_accel.training.ranks import ALONE
+
+MEAN_TARGETS = 8  # The most classes or outputs whose means become features.
+# Each of these parameters, unless it is None, replaces an entry of the recipe.
+_OVERRIDES = {
+    "n_ensemble": "members",
+    "hidden_layer_sizes": "hidden",
+    "max_iter": "epochs",
+    "learning_rate_init": "rate",
+    "dropout": "dropout",
+    "weight_decay": "weight_decay",
+}
+
+
+class Task(NamedTuple):
+    loss: Loss
+    prior: Any  # the best constant logits
+    columns: Any  # numbers that stand for the targets, for taking their means
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class BaseTabular(BaseModel, metaclass=ABCMeta):
+    """What the two estimators share.
+
+    Parameters
+    ----------
+    categorical_features : sequence of str, int or bool, default=None
+        Columns to read as categories, whatever they hold: by name, by position, or as a mask.
+        Text and categorical columns need no listing.
+    n_ensemble : int or None, default=None
+        How many networks are averaged. Each holds out another fold of the rows.
+    hidden_layer_sizes : sequence of int or None, default=None
+    max_iter : int or None, default=None
+        The epochs of each network. It keeps the one with the least validation loss.
+    learning_rate_init : float or None, default=None
+    dropout : float or None, default=None
+    weight_decay : float or None, default=None
+        These six are as for `MLPClassifier`. None chooses by the size of the table.
+    max_time : float or None, default=None
+        The seconds after which training stops. The networks that are finished by then are kept.
+    random_state : int, RandomState or None, default=None
+    verbose : bool, default=False
+        Whether to show a progress bar on a terminal, or print each epoch's loss elsewhere.
+    backend, jit, n_threads
+        As for `MLPClassifier`.
+
+    Attributes
+    ----------
+    column_kinds_ : dict
+        What each column was read as: "number", "time", "category", or "ignored" if constant.
+    networks_ : list of list of ndarray
+        Each network's weights and biases.
+    validation_loss_ : float or None
+        The networks' mean loss on the rows that they held out, or on `X_val`.
+    n_iter_, n_features_in_, feature_names_in_
+        As in scikit-learn.
+    """
+
+    categorical_features: Any = None
+    n_ensemble: int | None = None
+    hidden_layer_sizes: Any = None
+    max_iter: int | None = None
+    learning_rate_init: float | None = None
+    dropout: float | None = None
+    weight_decay: float | None = None
+    max_time: float | None = None
+    random_state: Any = None
+    verbose: bool = False
+    backend: str = "cpu"
+    jit: bool | str = "auto"
+    n_threads: int | None = None
+
+    _weights_name = "networks_"
+    _parameter_constraints: ClassVar = {
+        "categorical_features": ["array-like", None],
+        **{name: [*CONSTRAINTS[name], None] for name in _OVERRIDES},
+        **{
+            n: CONSTRAINTS[n]
+            for n in ("max_time", "random_state", "verbose", "backend", "jit", "n_threads")
+        },
+    }
+
+    @abstractmethod
+    def _task(self, y: Any, weight: Any) -> Task:
+        """Record what describes the targets. `weight` may be zero for some of them."""
+
+    @abstractmethod
+    def _encoded(self, y: Any) -> Any: ...
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = tags.input_tags.categorical = True
+        return tags
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        X_val: Any = None,
+        y_val: Any = None,
+        sample_weight_val: Any = None,
+    ) -> Self:
+        """Train on a pandas, polars or Arrow table, or a 2-D array, as it is.
+
+        With `X_val` and `y_val`, those rows choose each network's best epoch, and no others are
+        held out. If this raises an error, the model is as it was before.
+        """
+        self._validate_params()
+        call = Call((X, y, sample_weight), (X_val, y_val, sample_weight_val))
+        call.check_validation()
+        with self._draft(fresh=True) as draft:
+            notes = draft._train(call)
+        for note in notes:
+            warnings.warn(note, stacklevel=2)
+        return self
+
+    def _train(self, call: Call) -> list[Warning]:
+        started, backend, random = time.monotonic(), self._backend(), self._generator()
+        table = Table(call.data[0])
+        y, weight = self._targets_of(table, *call.data[1:])
+        task, rows = self._task(y, weight), slice(None) if weight.all() else weight > 0
+        self._schema, readings = Schema.of(table, self._listed_categories(table), rows)
+        self._describe_columns(table)
+        weight = weight[rows] / weight[rows].mean()
+        recipe = recipe_for(len(weight), readings.numbers.shape[1], readings.codes.shape[1])
+        sizes = [len(names) for names in self._schema.categories]
+        self._features, X = features.learn(
+            readings, self._schema.ranges, sizes, task.columns[rows], weight, recipe, random
+        )
+        del readings
+        expansion, column = (
+            self._features.expansion,
+            None if weight.min() == weight.max() else weight[:, None],
+        )
+        examples = Examples(X, self._encoded(y)[rows], column, expansion=expansion)
+        recipe = within_budget(
+            recipe, len(X), expansion[0].shape, len(task.prior), self._overrides()
+        )
+
+        given, notes = None, list[Warning]()
+        if call.validates:
+            try:
+                y, weight = self._targets_of(
+                    table := Table(call.validation[0], "X_val"), *call.validation[1:]
+                )
+                given = Examples(
+                    self._matrix(table)[0], self._encoded(y), weight[:, None], expansion=expansion
+                )
+            except ValueError as error:
+                raise ValueError(f"In the validation set: {error}") from error
+        with Progress(self, call, ALONE, recipe.epochs, recipe.members) as progress:
+            progress.started = started
+            records = bagging.train(
+                examples, given, task.loss, task.prior, recipe, backend, random, progress.members()
+            )
+        if len(records) < recipe.members or len(records[0].losses) < recipe.epochs:
+            whole = sum(len(record.losses) == recipe.epochs for record in records)
+            cause = "max_time was reached" if not progress.has_time() else records[0].warning
+            notes.append(
+                ConvergenceWarning(f"{whole} of {recipe.members} networks were finished: {cause}")
+            )
+        losses = [-record.best_score for record in records if record.scores]
+        self.validation_loss_ = float(np.mean(losses)) if losses else None
+        self.n_iter_ = max(len(record.losses) for record in records)
+        self.networks_ = [record.parameters for record in records]
+        return notes
+
+    def _targets_of(self, table: Table, y: Any, weight: Any) -> tuple[Any, Any]:
+        given = self._with_targets(Examples(table), y, weight, reset=True)
+        check_weights(given.weight)
+        return given.y, np.ones(len(given.y)) if weight is None else given.weight[:, 0].astype(
+            np.float64
+        )
+
+    def _overrides(self) -> dict[str, Any]:
+        given = {key: getattr(self, name) for name, key in _OVERRIDES.items()}
+        if given["hidden"] is not None:
+            given["hidden"] = hidden_sizes(given["hidden"])
+        return {key: value for key, value in given.items() if value is not None}
+
+    def _listed_categories(self, table: Table) -> list[int]:
+        listed = [] if self.categorical_features is None else list(self.categorical_features)
+        names, width = table.names or [], table.shape[1]
+        if listed and all(isinstance(item, bool | np.bool_) for item in listed):
+            if len(listed) != width:
+                raise ValueError(
+                    f"categorical_features marks {len(listed)} columns, but X has {width}."
+                )
+            return np.flatnonzero(listed).tolist()
+        for item in listed:
+            if item not in names and not (isinstance(item, Integral) and 0 <= int(item) < width):
+                raise ValueError(f"categorical_features has {item!r}, which is no column of X.")
+        return [names.index(item) if item in names else int(item) for item in listed]
+
+    def _describe_columns(self, table: Table) -> None:
+        schema, names = self._schema, table.names or range(table.shape[1])
+        self.n_features_in_, self.column_kinds_ = len(names), dict.fromkeys(names, "ignored")
+        for kind, indices in (
+            ("number", schema.numeric),
+            ("time", schema.temporal),
+            ("category", schema.categorical),
+        ):
+            self.column_kinds_.update((names[index], kind) for index in indices)
+        if all(isinstance(name, str) for name in names):
+            self.feature_names_in_ = np.array(names, dtype=object)
+
+    def _matrix(self, table: Table) -> tuple[Any, list[str]]:
+        readings, notes = self._schema.read(table, type(self).__name__)
+        return self._features.matrix(readings, self._features.expansion[0].dtype), notes
+
+    def _outputs(self, X: Any, readout: Readout) -> Any:
+        matrix, notes = self._matrix(Table(X))
+        for note in notes:
+            warnings.warn(note, stacklevel=3)
+        function = Averaged(Predict(bagging.WIRING, readout), len(self.networks_))
+        parameters = [array for network in self.networks_ for array in network]
+        inputs = Examples(matrix, expansion=self._features.expansion)
+        return passes.predict(self._backend(), function, parameters, inputs).astype(np.float64)
+
+
+@saveable
+@documented
+@dataclass(kw_only=True, eq=False, repr=False)
+class TabularClassifier(ClassifierMixin, BaseTabular):
+    """Classifies the rows of a raw table, with an ensemble of networks.
+
+    Attributes
+    ----------
+    classes_ : ndarray
+        The sorted labels.
+    """
+
+    def _task(self, y: Any, weight: Any) -> Task:
+        if y.ndim != 1:
+            raise ValueError(f"y should be a 1d array of classes, not of shape {y.shape}.")
+        self.classes_ = find_classes(y)
+        codes = self._encoded(y)
+        shares = np.bincount(codes[:, 0], weight, 2) / weight.sum()
+        logits, commonest = np.log(shares + 1e-9), np.argsort(-shares, kind="stable")
+        if len(self.classes_) <= 2:
+            return Task(LOSSES["one_vs_all"], logits[1:] - logits[0], codes == 1)
+        return Task(LOSSES["log_loss"], logits, codes == commonest[:MEAN_TARGETS])
+
+    def _encoded(self, y: Any) -> Any:
+        return encode(y, find_classes(y), self.classes_)
+
+    def predict_proba(self, X: Any) -> Any:
+        """Return the probability of each of `classes_`, for each row."""
+        check_is_fitted(self)
+        readout = readouts.BINARY if len(self.classes_) == 2 else readouts.SOFTMAX
+        p = np.maximum(self._outputs(X, readout.probability), np.finfo(np.float32).smallest_normal)
+        return p / p.sum(axis=1, keepdims=True)
+
+    def predict_log_proba(self, X: Any) -> Any:
+        """Return the logarithm of `predict_proba`."""
+        return np.log(self.predict_proba(X))
+
+    def predict(self, X: Any) -> Any:
+        """Return each row's likeliest class."""
+        likeliest = self.predict_proba(X).argmax(axis=1)
+        return self.classes_[likeliest]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the share of rows whose class is predicted."""
+        return accuracy([self._compared(X, y, sample_weight)])
+
+
+@saveable
+@documented
+@dataclass(kw_only=True, eq=False, repr=False)
+class TabularRegressor(RegressorMixin, BaseTabular):
+    """Predicts numbers for the rows of a raw table, with an ensemble of networks.
+
+    Attributes
+    ----------
+    target_mean_, target_scale_ : ndarray
+        What each target is standardised with. Losses are those of the scaled targets.
+    """
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def _task(self, y: Any, weight: Any) -> Task:
+        moments = statistics.moments(as_targets(y), np.arange(len(y)), weight)
+        self.target_mean_, self.target_scale_ = moments.mean, moments.scale()
+        return Task(LOSSES["squared_error"], 0 * moments.mean, self._encoded(y)[:, :MEAN_TARGETS])
+
+    def _encoded(self, y: Any) -> Any:
+        if (y := as_targets(y)).shape[1] != len(self.target_mean_):
+            raise ValueError(f"y has {y.shape[1]} columns, and not {len(self.target_mean_)}.")
+        return (y - self.target_mean_) / self.target_scale_
+
+    def predict(self, X: Any) -> Any:
+        """Return a number for each row, or a row of them if there are several targets."""
+        check_is_fitted(self)
+        outputs = self._outputs(X, identity) * self.target_scale_ + self.target_mean_
+        return outputs[:, 0] if outputs.shape[1] == 1 else outputs
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the coefficient of determination, R², averaged over the targets."""
+        return r2([self._compared(X, y, sample_weight)])

@@ -1,0 +1,6 @@
+"""From a raw table to a network's inputs.
+
+`schema` finds each column's kind, and reads any later table the same way. `features` turns those
+readings into a compact matrix, and lays out the fixed layer that expands it batch by batch.
+`recipe` holds the sizes and rates, and `bagging` trains the networks.
+"""

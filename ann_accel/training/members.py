@@ -1,0 +1,64 @@
+"""Trains the members of an ensemble side by side.
+
+Each has a thread, and on a CPU a core, to itself. They run the same compiled code on the same
+data, and never wait for each other, which is faster than sharing each member's steps among cores.
+"""
+
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import TypeVar
+
+import numpy as np
+
+from ann_accel.backends import Backend
+from ann_accel.backends.cpu.staffing import allowed_threads
+from ann_accel.training.epochs import Watcher
+
+T = TypeVar("T")
+W = TypeVar("W", bound=Watcher)
+
+
+def seeds(random: np.random.RandomState, count: int) -> list[int]:
+    return random.randint(2**31 - 1, size=count).tolist()
+
+
+def train_members(
+    train: Callable[[int, Backend, W], T],
+    watchers: list[W],
+    backend: Backend,
+    *,
+    side_by_side: bool = True,
+    shares_time: bool = True,
+) -> list[T]:
+    """Call `train(number, backend, watcher)` for each watcher, sharing out the cores.
+
+    The watchers start with one deadline. With `shares_time`, each gets its part of the time.
+    """
+    count, deadline = len(watchers), watchers[0].started + watchers[0].max_seconds
+    cores = allowed_threads(backend.n_threads)
+    at_once = min(count, cores) if side_by_side and backend.name == "cpu" else 1
+
+    def member(number: int) -> T:
+        left, watcher = count - number, watchers[number]
+        if shares_time and watcher.max_seconds:  # At zero, the ensemble has been given up.
+            watcher.started = time.monotonic()
+            watcher.max_seconds = (deadline - watcher.started) / math.ceil(left / at_once)
+        wave = min(at_once, count - number // at_once * at_once)  # The last may be smaller.
+        threads = backend.n_threads if at_once == 1 else cores // wave
+        return train(number, backend._replace(n_threads=threads), watcher)
+
+    if at_once == 1:
+        return [member(number) for number in range(count)]
+    with ThreadPoolExecutor(at_once, "ann_accel-member") as pool:
+        try:
+            futures = [pool.submit(member, number) for number in range(count)]
+            for future in as_completed(futures):
+                future.result()
+        except BaseException:
+            pool.shutdown(wait=False, cancel_futures=True)
+            for watcher in watchers:
+                watcher.max_seconds = 0.0
+            raise
+    return [future.result() for future in futures]
