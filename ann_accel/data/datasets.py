@@ -24,6 +24,11 @@ def _is_number(kind: pa.DataType) -> bool:
     return any(test(kind) for test in tests)
 
 
+def _family(kind: pa.DataType) -> tuple[bool, bool]:
+    """Arrow refuses a cast that loses something, except from text or to booleans."""
+    return _is_number(kind), pa.types.is_boolean(kind)
+
+
 def _names(value: Any, n_columns: int) -> list[str]:
     """Return the columns that y or the weights name, if that is what they do."""
     if isinstance(value, str):
@@ -37,6 +42,9 @@ class ArrowSource(Source):
 
     def __init__(self, dataset: Any, y: Any, weight: Any, columns: Sequence[str] | None) -> None:
         self._schema = schema = dataset.schema
+        if len(set(schema.names)) < len(schema):
+            raise ValueError(f"Some of the dataset's columns share a name: {schema.names}.")
+        self._is_csv = isinstance(getattr(dataset, "format", None), pyarrow.dataset.CsvFileFormat)
         self._named = [_names(value, len(schema)) for value in (y, weight)]
         labels = [name for names in self._named for name in names]
         index = (schema.pandas_metadata or {}).get("index_columns", [])
@@ -69,12 +77,19 @@ class ArrowSource(Source):
             if hasattr(file, "physical_schema"):
                 own = file.physical_schema
                 keys = pyarrow.dataset.get_partition_keys(file.partition_expression)
+                if new := set(own.names) - {
+                    *self._schema.names,
+                    *self._files[0].physical_schema.names,
+                }:
+                    raise ValueError(
+                        f"its schema has the columns {sorted(new)}, unlike the first file's."
+                    )
                 for name in (name for name in (*self._features, *labels) if name not in keys):
                     expected = self._schema.field(name).type
                     if name not in own.names:
                         raise ValueError(f"its schema has no column {name!r}.")
                     kind = own.field(name).type
-                    if _is_number(kind) != _is_number(expected) and kind != pa.null():
+                    if _family(kind) != _family(expected) and kind != pa.null():
                         raise ValueError(
                             f"its schema has {kind} in column {name!r}, not {expected}."
                         )
@@ -133,7 +148,7 @@ class ArrowSource(Source):
     def _piece(self, batch: Any, first: int, inputs: bool) -> Piece:
         labels = self._labels(slice(first, first + batch.num_rows))
         for i, names in enumerate(self._named):
-            if columns := [_values(batch[name]) for name in names]:
+            if columns := [_values(batch[name], self._is_csv) for name in names]:
                 labels[i] = columns[0] if len(columns) == 1 else np.column_stack(columns)
         return Piece(
             self, first, self._matrix(batch.select(self._features)) if inputs else None, *labels
@@ -149,6 +164,11 @@ class ArrowSource(Source):
         return X
 
 
-def _values(column: Any) -> Any:
+def _values(column: Any, is_csv: bool) -> Any:
     column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
-    return column.to_numpy(zero_copy_only=False)
+    values = column.to_numpy(zero_copy_only=False)
+    return (
+        np.where(values == "", np.array(None), values)
+        if is_csv and values.dtype == object
+        else values
+    )

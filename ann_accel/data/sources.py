@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ann_accel.data.matrices import RowError
+from ann_accel.data.matrices import READABLE, RowError, float_dtype
 from ann_accel.data.resident import to_host
 from ann_accel.data.targets import as_target_array
 
@@ -97,12 +97,13 @@ class Source:
 
     def whole(self, budget: int) -> Piece:
         """Return all rows, with X mapped from a file unless it is small, and the rest in memory."""
-        if isinstance(self.array, np.ndarray):
+        if isinstance(self.array, np.ndarray) and self.array.dtype in READABLE:
             return Piece(self, 0, self.array, *self._labels(slice(0, self.n_rows)))
         small, labels = self.n_rows * self.row_bytes <= budget // 2, list[Any]()
         X = Collector(self.n_rows, on_disk=not small)
         for piece in self.pieces(budget):
-            X.add(piece.X)
+            odd = piece.X.dtype.kind in "fiu" and piece.X.dtype not in READABLE
+            X.add(piece.X.astype(float_dtype(piece.X.dtype)) if odd else piece.X)
             labels.append((piece.y, piece.weight))
         y, weight = (
             np.concatenate(a) if np.ndim(a[0]) else a[0] for a in zip(*labels, strict=True)

@@ -33,8 +33,10 @@ class Moments(NamedTuple):
 
     def scale(self) -> Floats:
         """Return the standard deviation, or one for a constant column."""
-        spread = np.sqrt(_ratio(self.squares, self.weight))
-        return np.where(spread <= ROUNDING * abs(self.mean), 1.0, spread)
+        return np.where(self.varies(), np.sqrt(_ratio(self.squares, self.weight)), 1.0)
+
+    def varies(self) -> NDArray[np.bool_]:
+        return ~(np.sqrt(_ratio(self.squares, self.weight)) <= ROUNDING * abs(self.mean))
 
 
 def _ratio(a: Floats, b: Floats) -> Floats:

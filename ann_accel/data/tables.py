@@ -33,16 +33,17 @@ class Table:
         if scipy.sparse.issparse(X):
             raise TypeError(f"{name} is sparse, and a table has to be dense. Use an MLP for it.")
         if is_pandas or nw.dependencies.is_into_dataframe(X):
-            self._frame: Any = None if is_pandas else nw.from_native(X, eager_only=True)
-            self.names = X.columns.tolist() if is_pandas else self._frame.columns
-            self.shape = X.shape if is_pandas else self._frame.shape
+            frame: Any = None if is_pandas else nw.from_native(X, eager_only=True)
+            self._frame = frame
+            self.names = X.columns.tolist() if is_pandas else frame.columns
+            self.shape = X.shape if is_pandas else frame.shape
             if len(set(self.names)) < len(self.names):
                 twice = Counter(self.names).most_common(1)[0][0]
                 raise ValueError(f"{name} has several columns named {twice!r}.")
             if not all(self.shape):
                 raise ValueError(f"{name} is empty: it has shape {self.shape}.")
             if self.shape[0] <= FEW_ROWS:
-                self.cells = X.to_numpy(object) if is_pandas else _objects(self._frame.rows())
+                self.cells = X.to_numpy(object) if is_pandas else _objects(frame.rows())
         else:
             listed = isinstance(X, list | tuple) or np.ma.is_masked(X)
             X = np.array(X.tolist() if np.ma.is_masked(X) else X, object) if listed else X
@@ -113,7 +114,7 @@ class Column(NamedTuple):
         return np.array([*map(as_number, items), np.nan])[codes]
 
     def times(self) -> tuple[Floats, bool | None]:
-        """Return seconds since 1970, and whether the times have a zone. None: there are no times."""
+        """Return seconds since 1970, and whether the times have a zone, if there are any times."""
         if self.values.dtype.kind == "M":
             seconds = (self.values.astype("M8[us]") - np.datetime64(0, "us")) / _SECOND
             return seconds, None if np.isnan(seconds).all() else self.has_zone

@@ -1,10 +1,13 @@
 """What all estimators share: their backend, their inputs' names, and all-or-nothing fits."""
 
+import json
 import math
 import re
 import sys
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from importlib import import_module
 from numbers import Number
 from typing import Any, ClassVar, Self
 
@@ -37,6 +40,12 @@ def _text(value: Any) -> str:
         return f"({', '.join(map(_text, value))})"
     if value is None or isinstance(value, _SCALARS):
         return repr(value).removesuffix(".0")
+    if isinstance(value, np.random.RandomState):
+        state = json.dumps(value.get_state(legacy=False), default=np.ndarray.tolist)
+        return f"RandomState({zlib.crc32(state.encode())})"
+    if code := getattr(value, "__code__", None):
+        body = code.co_code + _text(code.co_consts + code.co_names).encode()
+        return f"{code.co_name}({zlib.crc32(body)})"
     return re.sub(" at 0x[0-9a-fA-F]+", "", repr(value))  # Addresses differ from run to run.
 
 
@@ -120,6 +129,8 @@ class BaseModel(BaseEstimator):
         """Return X as a source with its budget, unless it can be used where it lies."""
         if type(X) is np.ndarray and backend.name == "cpu":
             return None, 0
+        if isinstance(y, str) and type(X).__module__ == "pyarrow.lib":  # A table, with its target.
+            X = import_module("pyarrow.dataset").dataset(X)
         if (arrow := sys.modules.get("pyarrow.dataset")) and isinstance(X, arrow.Dataset):
             from ann_accel.data.datasets import ArrowSource
 

@@ -21,11 +21,11 @@ _CALLBACKS = (
 def train_ensemble(run: Run, progress: Progress) -> None:
     model = run.model
     if run.fresh:
-        own_seeds = run.ranks.first(seeds(model._generator(), model.n_ensemble))
+        own_seeds = run.member_seeds(seeds(model._generator(), model.n_ensemble))
         members = [model._copy(without=_CALLBACKS) for _ in own_seeds]
     else:
         members = [member._copy() for member in model.estimators_]
-        own_seeds = [member.random_state for member in members]
+        own_seeds = run.member_seeds([member.random_state for member in members])
     for member, seed in zip(members, own_seeds, strict=True):
         vars(member).update(model.get_params(deep=False), n_ensemble=1, random_state=seed)
 

@@ -40,7 +40,7 @@ def has_stochastic_solver(model: Any) -> bool:
 
 class BaseNetwork(CallbackSupportMixin, Predicting, metaclass=ABCMeta):
     _forgotten: ClassVar = Predicting._forgotten | {
-        "estimators_",
+        *("estimators_", "intercepts_", "recurrent_coefs_"),
         *history.FITTED,
         *preparation.FITTED,
     }

@@ -9,7 +9,7 @@ from sklearn.metrics import accuracy_score, r2_score
 
 from ann_accel.data import statistics
 from ann_accel.data.labels import natural
-from ann_accel.data.targets import as_targets
+from ann_accel.data.targets import as_targets, as_weights
 
 Parts = Iterable[tuple[Any, Any, Any]]
 
@@ -18,7 +18,9 @@ def _weighed(parts: Parts) -> Iterator[tuple[Any, Any, Any]]:
     """Yield the parts that count, each with a weight for every row."""
     counted = False
     for y, predicted, weight in parts:
-        weight = np.broadcast_to(1.0 if weight is None else weight, predicted.shape[0])
+        weight = as_weights(1.0 if weight is None else weight, predicted.shape[0])
+        assert weight is not None
+        weight = weight[:, 0]
         if weight.any():
             counted = True
             yield y, predicted, weight
@@ -43,6 +45,10 @@ def r2(parts: Parts) -> float:
     spread, errors = None, np.zeros(1)
     for given, predicted, weight in _weighed(chain(first, parts)):
         y = as_targets(given.squeeze(1) if given.shape[1:] == (1,) else given)
+        if y.size != predicted.size:
+            raise ValueError(
+                f"y has {y.shape[1]} columns, and the model predicts {predicted[0].size}."
+            )
         own = statistics.moments(y, np.arange(len(y)), weight)
         spread = spread.merged(own) if spread else own
         errors = errors + np.einsum(
@@ -50,5 +56,5 @@ def r2(parts: Parts) -> float:
         )
     assert spread is not None
     # A constant target scores 1 if it is met exactly, and otherwise 0, as in scikit-learn.
-    unexplained = np.divide(errors, spread.squares, out=np.sign(errors), where=spread.squares > 0)
+    unexplained = np.divide(errors, spread.squares, out=np.sign(errors), where=spread.varies())
     return float(np.mean(1 - unexplained))

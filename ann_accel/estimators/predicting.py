@@ -110,6 +110,8 @@ class Predicting(NetworkParameters):
     ) -> Any:
         """Return the members' mean output. `logarithms` are averaged as the numbers would be."""
         members = self._members()
+        if members[0] is not self and members[0].precision != self.precision:
+            members = [member._copy().set_params(precision=self.precision) for member in members]
 
         def mean(*given: Any) -> Any:
             outputs = (

@@ -76,9 +76,10 @@ class Progress(Watcher):
             member._number = number
         return members
 
-    def follow(self, record: Record, snapshot: Any = None) -> None:
+    def follow(self, record: Record, snapshot: Any = None, epochs: int = 0) -> None:
         """Start on a solver's record. `snapshot` makes a model of it, from given weights."""
         self._record, self._snapshot, self._done = record, snapshot, len(record.losses)
+        self._epochs = epochs or self._epochs
         self._open_bar()
 
     def _open_bar(self) -> None:

@@ -4,6 +4,7 @@ import copy
 import hashlib
 import json
 import os
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,6 +19,7 @@ from ann_accel.data.targets import check_weights
 from ann_accel.estimators import history, preparation
 from ann_accel.estimators.calls import Call
 from ann_accel.estimators.progress import Progress
+from ann_accel.estimators.saving import is_fitted_attribute
 from ann_accel.estimators.scoring import validation_for
 from ann_accel.estimators.supplies import InMemory, add_to_digest, supply_for
 from ann_accel.training import lbfgs
@@ -39,7 +41,7 @@ class Run:
     def __init__(self, model: Any, call: Call, fresh: bool, ranks: Ranks) -> None:
         self.model, self.call, self.fresh, self.ranks = model, call, fresh, ranks
         self.notes: list[Warning] = []
-        self._copies, self.ensemble_seed = 1, ""
+        self._copies = 1
 
     def read(self) -> bool:
         """Check and encode the data, and return whether any row is left to train on."""
@@ -49,7 +51,13 @@ class Run:
             given = {"sample_weight": call.data[2], "X_val": call.validation[0]}
             given |= {"sample_weight_val": call.validation[2], "checkpoint": call.checkpoint}
             having = {f"having {name}": value is not None for name, value in given.items()}
-            ranks.agree(model._described(_OWN_TO_A_RANK) | having | {"being new": self.fresh})
+            kind = {"their class": type(model).__name__, "being new": self.fresh}
+            ranks.agree(kind | model._described(_OWN_TO_A_RANK) | having)
+            if not self.fresh:  # All go on from rank 0's model.
+                fitted = {
+                    name: value for name, value in vars(model).items() if is_fitted_attribute(name)
+                }
+                vars(model).update(ranks.first(fitted))
         self.backend = ranks.share(model._backend(), model.backend)
         self.supply = supply_for(model, self.backend, call, self.fresh, ranks)
         if not self._has_rows():
@@ -57,21 +65,34 @@ class Run:
         self._given_validation = self._validation_set() if call.validates else None
         return True
 
+    def member_seeds(self, drawn: list[int]) -> list[int]:
+        """Return an ensemble's seeds. Its checkpoint holds them, and names its members' files."""
+        if self.call.checkpoint is None:
+            return self.ranks.first(drawn)
+        checkpoint = Checkpoint(self.call.checkpoint, 0.0, self.ranks)
+        starts = (
+            []
+            if self.fresh
+            else [a for m in self.model.estimators_ for a in m._listed_parameters()]
+        )
+        identity = self.model._described(_WITHOUT_EFFECT), self._digest(starts)
+        seeds, self._token = checkpoint.fixed(*identity, [drawn, uuid.uuid4().hex[:8]])
+        return seeds
+
     def for_member(self, member: Any, number: int, backend: Backend) -> "Run":
         """Return the run of one of an ensemble's networks, on the same data."""
         run = copy.copy(self)
         run.model, run.backend, run.notes, run._copies = member, backend, [], self.model.n_ensemble
-        run.ensemble_seed = self.model._described(())["random_state"]
         if self.call.checkpoint is not None:
-            run.call = self.call._replace(
-                checkpoint=f"{os.fsdecode(self.call.checkpoint)}.{number}"
-            )
+            path = f"{os.fsdecode(self.call.checkpoint)}.{self._token}.{number}"
+            run.call = self.call._replace(checkpoint=path)
         return run
 
     def train(self, progress: Progress) -> None:
         model, call, ranks, checkpoint = self.model, self.call, self.ranks, None
         if call.checkpoint is not None:
             checkpoint = Checkpoint(call.checkpoint, call.checkpoint_seconds, ranks)
+        settings = model._described(_WITHOUT_EFFECT) if checkpoint else {}
         random = model._random_source()
         record = self._first_record(self._hidden, random)
         if model.solver == "lbfgs":
@@ -81,10 +102,8 @@ class Run:
             record.memory = history.memory_for(model, record.parameters, call.partial)
             record.memory = record.memory if self.fresh else ranks.first(record.memory)
             if checkpoint:
-                settings = model._described(_WITHOUT_EFFECT)
-                if self._copies > 1:  # An unseeded ensemble draws other seeds each time.
-                    settings["random_state"] = self.ensemble_seed
-                saved = checkpoint.resume(settings, self._digest(record))
+                starts = [] if self.fresh else record.parameters + record.memory.moments
+                saved = checkpoint.resume(settings, self._digest(starts))
                 record, random = saved or (record, random)
             splits = model.early_stopping and not call.validates
             order = self.supply.order(float(model.validation_fraction) if splits else None, random)
@@ -187,12 +206,12 @@ class Run:
             raise ValueError(f"In the validation set: {error}") from error
         return given._replace(y=y)
 
-    def _digest(self, record: Record) -> str:
-        """Hash what the fit depends on besides its settings."""
+    def _digest(self, starts: Parameters) -> str:
+        """Hash what the fit depends on besides its settings. `starts` is a warm fit's state."""
         digest, model = self.supply.digest(), self.model
         if self._given_validation:
             add_to_digest(digest, self._given_validation)
-        for array in [] if self.fresh else record.parameters + record.memory.moments:
+        for array in starts:
             digest.update(hashlib.sha256(array.tobytes()).digest())
         names = [
             np.asarray(getattr(model, name, ())).tolist()
@@ -215,9 +234,12 @@ class Run:
         try:
             yield
         except KeyboardInterrupt:
-            if record.has_moved:
+            # A warm fit from new weights would be another fit than its checkpoint's.
+            if record.has_moved and not (self.model.warm_start and self.call.checkpoint):
                 keep(self.model, record.parameters)
             raise
+        finally:
+            progress.follow(record)  # The snapshot would keep a stream's buffers alive.
         # Ranks on unlike processors round differently.
         keep(self.model, self.ranks.first(record.parameters))
 

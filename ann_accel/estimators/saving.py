@@ -26,7 +26,7 @@ def saveable(cls: Any) -> Any:
     return cls
 
 
-def _is_fitted_attribute(name: str) -> bool:
+def is_fitted_attribute(name: str) -> bool:
     return bool(_PUBLIC.fullmatch(name)) or name in _PRIVATE or name in _RECORDS
 
 
@@ -42,8 +42,8 @@ def save(model: Any, path: Any) -> None:
 
 def _content(model: Any) -> dict[str, Any]:
     parameters = {name: None if callable(v) else v for name, v in model.get_params(False).items()}
-    attributes = {name: value for name, value in vars(model).items() if _is_fitted_attribute(name)}
-    content = {
+    attributes = {name: value for name, value in vars(model).items() if is_fitted_attribute(name)}
+    content: dict[str, Any] = {
         "estimator": type(model).__name__,
         "parameters": parameters,
         "attributes": attributes,
@@ -96,7 +96,7 @@ def load(path: Any, **parameters: Any) -> Any:
 
 def _rebuilt(content: dict[str, Any]) -> Any:
     model = ESTIMATORS[content["estimator"]](**content["parameters"])
-    if not all(map(_is_fitted_attribute, content["attributes"])):
+    if not all(map(is_fitted_attribute, content["attributes"])):
         raise KeyError(list(content["attributes"]))
     vars(model).update(content["attributes"])
     if "members" in content:

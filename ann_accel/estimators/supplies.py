@@ -80,6 +80,8 @@ class InMemory:
             self.sampling = _sampling(given.X.shape, memory.budget(model.max_memory) // ranks.size)
         self.n_rows, self._stratifies = given.n_rows, ranks.size == 1 and not given.stepwise
         if not self.n_rows:
+            if ranks.size > 1:
+                raise ValueError(f"Every row of this shard lacks a value{self.remark}.")
             return
         found = None
         if ranks.size > 1 and is_classifier(model):  # A shard may lack a class.
@@ -182,8 +184,9 @@ class Streamed:
         return order.held_out(), None
 
     def digest(self) -> Any:
-        self._digest.update(str(self._budget).encode())  # It decides the order of the rows.
-        return self._digest
+        digest = self._digest.copy()
+        digest.update(str(self._budget).encode())  # It decides the order of the rows.
+        return digest
 
 
 def _classes(source: Source, budget: int, drops: bool) -> Any:

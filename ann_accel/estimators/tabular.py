@@ -5,7 +5,7 @@ import warnings
 from abc import ABCMeta, abstractmethod
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import ClassifierMixin, RegressorMixin
@@ -15,10 +15,11 @@ from sklearn.utils.validation import check_is_fitted
 
 from ann_accel.core import readouts
 from ann_accel.core.activations import identity
-from ann_accel.core.losses import LOSSES, Loss
+from ann_accel.core.losses import LOSSES
 from ann_accel.core.steps import Averaged, Predict, Readout
 from ann_accel.data import statistics
 from ann_accel.data.labels import encode, find_classes
+from ann_accel.data.matrices import check_finite
 from ann_accel.data.tables import Table
 from ann_accel.data.targets import as_targets, check_weights
 from ann_accel.estimators.base import BaseModel
@@ -27,13 +28,15 @@ from ann_accel.estimators.metrics import accuracy, r2
 from ann_accel.estimators.parameters import CONSTRAINTS, documented, hidden_sizes
 from ann_accel.estimators.progress import Progress
 from ann_accel.estimators.saving import saveable
-from ann_accel.tabular import bagging, features
-from ann_accel.tabular.recipe import recipe_for, within_budget
+from ann_accel.tabular import features
+from ann_accel.tabular.bagging import TRIALS, WIRING, Bagging, Task
+from ann_accel.tabular.recipe import Recipe, recipe_for, within_budget
 from ann_accel.tabular.schema import Schema
 from ann_accel.training import passes
 from ann_accel.training.examples import Examples
 from ann_accel.training.ranks import ALONE
 
+MOST_COLUMNS = 2048  # The fixed layer grows with their square.
 MEAN_TARGETS = 8  # The most classes or outputs whose means become features.
 # Each of these parameters, unless it is None, replaces an entry of the recipe.
 _OVERRIDES = {
@@ -44,12 +47,6 @@ _OVERRIDES = {
     "dropout": "dropout",
     "weight_decay": "weight_decay",
 }
-
-
-class Task(NamedTuple):
-    loss: Loss
-    prior: Any  # the best constant logits
-    columns: Any  # numbers that stand for the targets, for taking their means
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -152,57 +149,66 @@ class BaseTabular(BaseModel, metaclass=ABCMeta):
 
     def _train(self, call: Call) -> list[Warning]:
         started, backend, random = time.monotonic(), self._backend(), self._generator()
-        table = Table(call.data[0])
-        y, weight = self._targets_of(table, *call.data[1:])
+        examples, task, recipe = self._learn_features(Table(call.data[0]), *call.data[1:], random)
+        shape, chosen = examples.expansion[0].shape, self._overrides()
+        recipe = within_budget(recipe, examples.n_rows, shape, len(task.prior), chosen)
+        given = self._validation_set(*call.validation) if call.validates else None
+        bagging = Bagging(examples, given, task, recipe, backend, random)
+        networks = recipe.members + (TRIALS if recipe.folds else 0)
+        with Progress(self, call, ALONE, recipe.epochs, networks) as progress:
+            progress.started = started
+            records, expansion = bagging.run(progress.members(), may_shorten="epochs" not in chosen)
+        self._features.expansion = tuple(expansion)
+        losses = [-record.best_score for record in records if record.scores]
+        self.validation_loss_ = float(np.mean(losses)) if losses else None
+        self.n_iter_ = len(records[0].losses)
+        self.networks_ = [record.parameters for record in records]
+        if (len(records), self.n_iter_) == (recipe.members, bagging.recipe.epochs):
+            return []
+        cause = "A network diverged" if progress.has_time() else "max_time was reached"
+        return [
+            ConvergenceWarning(
+                f"{cause}: {len(records)} networks are kept, of {self.n_iter_} epochs."
+            )
+        ]
+
+    def _learn_features(
+        self, table: Table, y: Any, weight: Any, random: Any
+    ) -> tuple[Examples, Task, Recipe]:
+        if table.shape[1] > MOST_COLUMNS:
+            raise ValueError(
+                f"X has {table.shape[1]} columns, and the limit is {MOST_COLUMNS}. For wider data, "
+                "use an MLP with standardize=True."
+            )
+        y, weight = self._targets_of(table, y, weight)
         task, rows = self._task(y, weight), slice(None) if weight.all() else weight > 0
         self._schema, readings = Schema.of(table, self._listed_categories(table), rows)
         self._describe_columns(table)
         weight = weight[rows] / weight[rows].mean()
         recipe = recipe_for(len(weight), readings.numbers.shape[1], readings.codes.shape[1])
-        sizes = [len(names) for names in self._schema.categories]
         self._features, X = features.learn(
-            readings, self._schema.ranges, sizes, task.columns[rows], weight, recipe, random
+            readings, self._schema, task.columns[rows], weight, recipe, random
         )
-        del readings
-        expansion, column = (
-            self._features.expansion,
-            None if weight.min() == weight.max() else weight[:, None],
-        )
-        examples = Examples(X, self._encoded(y)[rows], column, expansion=expansion)
-        recipe = within_budget(
-            recipe, len(X), expansion[0].shape, len(task.prior), self._overrides()
+        column = None if weight.min() == weight.max() else weight[:, None]
+        return (
+            Examples(X, self._encoded(y)[rows], column, expansion=self._features.expansion),
+            task,
+            recipe,
         )
 
-        given, notes = None, list[Warning]()
-        if call.validates:
-            try:
-                y, weight = self._targets_of(
-                    table := Table(call.validation[0], "X_val"), *call.validation[1:]
-                )
-                given = Examples(
-                    self._matrix(table)[0], self._encoded(y), weight[:, None], expansion=expansion
-                )
-            except ValueError as error:
-                raise ValueError(f"In the validation set: {error}") from error
-        with Progress(self, call, ALONE, recipe.epochs, recipe.members) as progress:
-            progress.started = started
-            records = bagging.train(
-                examples, given, task.loss, task.prior, recipe, backend, random, progress.members()
-            )
-        if len(records) < recipe.members or len(records[0].losses) < recipe.epochs:
-            whole = sum(len(record.losses) == recipe.epochs for record in records)
-            cause = "max_time was reached" if not progress.has_time() else records[0].warning
-            notes.append(
-                ConvergenceWarning(f"{whole} of {recipe.members} networks were finished: {cause}")
-            )
-        losses = [-record.best_score for record in records if record.scores]
-        self.validation_loss_ = float(np.mean(losses)) if losses else None
-        self.n_iter_ = max(len(record.losses) for record in records)
-        self.networks_ = [record.parameters for record in records]
-        return notes
+    def _validation_set(self, X: Any, y: Any, weight: Any) -> Examples:
+        try:
+            y, weight = self._targets_of(table := Table(X, "X_val"), y, weight)
+            rows = np.flatnonzero(weight)
+            return Examples(
+                self._matrix(table)[0], self._encoded(y), weight[:, None] / weight.mean()
+            ).subset(rows)
+        except ValueError as error:
+            raise ValueError(f"In the validation set: {error}") from error
 
     def _targets_of(self, table: Table, y: Any, weight: Any) -> tuple[Any, Any]:
         given = self._with_targets(Examples(table), y, weight, reset=True)
+        check_finite(given.y.reshape(len(given.y), -1), "y")
         check_weights(given.weight)
         return given.y, np.ones(len(given.y)) if weight is None else given.weight[:, 0].astype(
             np.float64
@@ -211,7 +217,7 @@ class BaseTabular(BaseModel, metaclass=ABCMeta):
     def _overrides(self) -> dict[str, Any]:
         given = {key: getattr(self, name) for name, key in _OVERRIDES.items()}
         if given["hidden"] is not None:
-            given["hidden"] = hidden_sizes(given["hidden"])
+            given["hidden"] = tuple(hidden_sizes(given["hidden"]))
         return {key: value for key, value in given.items() if value is not None}
 
     def _listed_categories(self, table: Table) -> list[int]:
@@ -248,7 +254,7 @@ class BaseTabular(BaseModel, metaclass=ABCMeta):
         matrix, notes = self._matrix(Table(X))
         for note in notes:
             warnings.warn(note, stacklevel=3)
-        function = Averaged(Predict(bagging.WIRING, readout), len(self.networks_))
+        function = Averaged(Predict(WIRING, readout), len(self.networks_))
         parameters = [array for network in self.networks_ for array in network]
         inputs = Examples(matrix, expansion=self._features.expansion)
         return passes.predict(self._backend(), function, parameters, inputs).astype(np.float64)

@@ -1,17 +1,20 @@
-"""Trains a table's networks, each of which holds out another fold of the rows."""
+"""Trains a table's networks, each of which holds out another fold of the rows.
 
-from collections.abc import Sequence
-from typing import Any
+Two short trials come first. They tell how much each column matters, and how soon networks overfit.
+"""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ann_accel.backends import Backend
+from ann_accel.backends import Backend, blas
 from ann_accel.core.activations import ACTIVATIONS
 from ann_accel.core.cost import Model
 from ann_accel.core.losses import Loss
 from ann_accel.core.multilayer import Multilayer
 from ann_accel.core.readouts import largest
-from ann_accel.tabular.recipe import Recipe
+from ann_accel.tabular import relevance
+from ann_accel.tabular.recipe import FEWEST_EPOCHS, Recipe
 from ann_accel.training.descent import Descent
 from ann_accel.training.epochs import Settings
 from ann_accel.training.examples import Examples
@@ -24,6 +27,16 @@ from ann_accel.training.split import Split
 from ann_accel.training.validation import Validation
 
 WIRING = Multilayer(ACTIVATIONS["relu"])
+ADAM = Adam(0.9, 0.95, 1e-8)
+TRIALS, TRIAL_EPOCHS = 2, 12
+# If the trials peak within this share of their epochs, the networks train this many times as long.
+EARLY, STRETCH = 0.6, 4
+
+
+class Task(NamedTuple):
+    loss: Loss
+    prior: Any  # the best constant logits
+    columns: Any  # numbers that stand for the targets, for taking their means
 
 
 def _folds(strata: Any, n_rows: int, count: int, random: np.random.RandomState) -> Any:
@@ -38,58 +51,103 @@ def _folds(strata: Any, n_rows: int, count: int, random: np.random.RandomState) 
     return folds
 
 
-def train(
-    examples: Examples,
-    given: Examples | None,
-    loss: Loss,
-    prior: Any,
-    recipe: Recipe,
-    backend: Backend,
-    random: np.random.RandomState,
-    watchers: Sequence[Any],
-) -> list[Record]:
-    """`given` is a validation set, if there is one. `prior` is the best constant logits.
+def _score(records: list[Record]) -> float:
+    return float(np.mean([record.best_score for record in records]))
 
-    If time runs out, only the networks that got furthest are returned.
-    """
-    wiring, dtype = Multilayer(ACTIVATIONS[recipe.activation]), np.dtype(recipe.dtype)
-    model = Model(wiring, loss, capped=True, drops_out=recipe.dropout > 0)
-    sizes = [examples.expansion[0].shape[1], *recipe.hidden, len(prior)]
-    strata = examples.y[:, 0] if loss.logarithmic else None
-    folds = (
-        _folds(strata, examples.n_rows, recipe.folds, random)
-        if recipe.folds and not given
-        else None
-    )
-    own_seeds = seeds(random, len(watchers))
 
-    def member(number: int, backend: Backend, watcher: Any) -> Record | None:
-        if number and not watcher.has_time():
-            return None
-        random = np.random.RandomState(own_seeds[number])
-        record = Record(initial_parameters(sizes, wiring, random, dtype, "hidden_layer_sizes"))
-        record.parameters[0] *= recipe.init
-        record.parameters[-2][:], record.parameters[-1][:] = 0.0, prior
-        held = None if folds is None else folds == number % recipe.folds
-        order, validation = RowOrder(Split(examples.n_rows, held=held), random), None
-        if given or len(order.validation):
-            rows = None if given else order.validation
-            validation = Validation(
-                given or examples, rows, largest, lambda _, loss, __: -loss, True
+class Bagging:
+    """`given` is a validation set, which takes the place of the folds."""
+
+    def __init__(
+        self,
+        examples: Examples,
+        given: Examples | None,
+        task: Task,
+        recipe: Recipe,
+        backend: Backend,
+        random: np.random.RandomState,
+    ) -> None:
+        self.examples, self.recipe, self._given, self._prior = examples, recipe, given, task.prior
+        self._model = Model(WIRING, task.loss, capped=True, drops_out=recipe.dropout > 0)
+        self._backend, self._random, self._folds = backend, random, None
+        self._first_expansion = examples.expansion
+        if recipe.folds and not given:
+            strata = examples.y[:, 0] if task.loss.logarithmic else None
+            self._folds = _folds(strata, examples.n_rows, recipe.folds, random)
+
+    def run(self, watchers: list[Any], may_shorten: bool) -> tuple[list[Record], Any]:
+        """Return the networks and their fixed layer. The first watchers are the trials'."""
+        trials, finals = watchers[: -self.recipe.members], watchers[-self.recipe.members :]
+        if trials:
+            first = (self._try_out(trials, may_shorten), self._first_expansion)
+            if not finals[0].has_time():
+                return first
+        records = self._train(finals, self.recipe.epochs)
+        if (
+            trials
+            and len(records[0].losses) < self.recipe.epochs
+            and _score(first[0]) > _score(records)
+        ):
+            return first
+        return records, self.examples.expansion
+
+    def _try_out(self, watchers: list[Any], may_shorten: bool) -> list[Record]:
+        epochs = max(min(TRIAL_EPOCHS, self.recipe.epochs // 2), 1)
+        records = self._train(watchers, epochs)
+        tried = [(number, record) for number, record in enumerate(records) if record.best]
+        if len(tried) < TRIALS or len(records[0].losses) < epochs:
+            return records
+        with blas.limited(1), np.errstate(all="ignore"):  # Idle BLAS threads would spin.
+            found = [
+                relevance.importances(self._model, r.parameters, *self._held(n)) for n, r in tried
+            ]
+        best = np.mean([np.argmax(record.scores) + 1 for record in records])
+        if may_shorten and best < EARLY * epochs:
+            self.recipe = self.recipe._replace(
+                epochs=int(np.clip(STRETCH * best, FEWEST_EPOCHS, self.recipe.epochs))
             )
-        schedule = Schedule(recipe.rate, recipe.schedule, period=recipe.epochs)
-        batch_size = min(recipe.batch, order.n_rows)
-        rule = Rule(Adam(0.9, recipe.beta_2, 1e-8), schedule, batch_size, recipe.weight_decay)
-        problem = Problem(
-            model, examples, backend, 0.0, dropout=recipe.dropout, copies=len(watchers)
+        self.examples = self.examples._replace(
+            expansion=relevance.reweighted(self.examples.expansion, sum(found))
         )
-        watcher.follow(record)
-        Descent(
-            problem, rule, Settings(recipe.epochs, True), order, record, watcher, validation
-        ).run()
-        record.memory.moments = []
-        return record
+        return records
 
-    records = train_members(member, list(watchers), backend, shares_time=False)
-    longest = max(len(record.losses) - record.was_cut for record in records if record)
-    return [r for r in records if r and len(r.losses) - r.was_cut == longest]
+    def _held(self, number: int) -> tuple[Examples, Any]:
+        if self._given:
+            return self._given._replace(expansion=self.examples.expansion), np.arange(
+                self._given.n_rows
+            )
+        held = [] if self._folds is None else self._folds == number % self.recipe.folds
+        return self.examples, np.flatnonzero(held)
+
+    def _train(self, watchers: list[Any], epochs: int) -> list[Record]:
+        """If time runs out, only the networks that got furthest are returned."""
+        recipe, examples, own_seeds = self.recipe, self.examples, seeds(self._random, len(watchers))
+        sizes = [examples.expansion[0].shape[1], *recipe.hidden, len(self._prior)]
+
+        def member(number: int, backend: Backend, watcher: Any) -> Record | None:
+            if number and not watcher.has_time():
+                return None
+            random, dtype = np.random.RandomState(own_seeds[number]), np.dtype(recipe.dtype)
+            record = Record(initial_parameters(sizes, WIRING, random, dtype, "hidden_layer_sizes"))
+            record.parameters[-2][:], record.parameters[-1][:] = 0.0, self._prior
+            held, rows = self._held(number)
+            validation = Validation(held, rows, largest, lambda _, loss, __: -loss, True)
+            order = RowOrder(Split(examples.n_rows, held=None if self._given else rows), random)
+            schedule = Schedule(recipe.rate, "cosine", period=epochs)
+            rule = Rule(ADAM, schedule, min(recipe.batch, order.n_rows), recipe.weight_decay)
+            problem = Problem(
+                self._model, examples, backend, 0.0, 0.0, recipe.dropout, copies=recipe.members
+            )
+            watcher.follow(record, epochs=epochs)
+            settings = Settings(epochs, shuffle=True)
+            Descent(
+                problem, rule, settings, order, record, watcher, validation if len(rows) else None
+            ).run()
+            record.memory.moments = []
+            return record
+
+        records = [
+            r for r in train_members(member, watchers, self._backend, shares_time=False) if r
+        ]
+        longest = max(len(record.losses) - record.was_cut for record in records)
+        return [record for record in records if len(record.losses) - record.was_cut == longest]

@@ -5,20 +5,31 @@ commonest categories. Columns with many repeated values also get the mean target
 which stands in for a one-hot matrix.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ann_accel.core.inputs import Expansion, expanded
+from ann_accel.data import statistics
 from ann_accel.tabular.recipe import Recipe
-from ann_accel.tabular.schema import Readings
+from ann_accel.tabular.schema import Readings, Schema
 
 Floats = NDArray[np.float64]
 
 MEAN_FOLDS = 10  # A training row's target means come from the other folds, or they would leak.
+PRIOR_ROWS = 10.0  # of the overall mean, that a value's own mean is shrunk with
+FEW_CATEGORIES = 12  # need no means, since each has its peak
+REPEATS = 10  # Numbers may be codes if the average value occurs so often.
+# A mean is kept if it explains the targets beyond chance, and for numbers, this share of them.
+SIGMAS, LEAST_SHARE = 3.0, 0.003
+MEAN_BINS = 4
+LINE_SPREAD, RAMPS_HEIGHT = 0.5, 2.0  # of a column's straight line, and of all its ramps together
+TAILS = 0.002  # at each end, where the line goes flat
 SAMPLED_ROWS = 4096  # that the units are centred on
 
 
@@ -62,7 +73,8 @@ class Features:
                 places = values.searchsorted(keys := _keys(readings, column))
                 means.append(table[np.where(values.take(places, mode="clip") == keys, places, -1)])
         coded = np.reshape(ranks, (len(ranks), len(numbers))).T
-        return np.concatenate([scaled, gaps[:, self.gappy], coded, *means], axis=1, dtype=dtype)
+        matrix = np.concatenate([scaled, gaps[:, self.gappy], coded, *means], axis=1, dtype=dtype)
+        return matrix if matrix.shape[1] else np.zeros((len(matrix), 1), dtype)
 
 
 def _keys(readings: Readings, column: int) -> NDArray[Any]:
@@ -76,7 +88,7 @@ def _quantiles(values: Floats, weight: Floats, shares: Any) -> Floats:
     return values[below.searchsorted(np.multiply(shares, below[-1] * (1 - 1e-12)))]
 
 
-def _histogram(column: NDArray[Any], weight: Floats) -> tuple[Floats, Floats]:
+def _histogram(column: NDArray[Any], weight: Floats) -> tuple[Any, Any]:
     known = ~np.isnan(column)
     values, places = np.unique(column[known], return_inverse=True)
     return (
@@ -86,51 +98,48 @@ def _histogram(column: NDArray[Any], weight: Floats) -> tuple[Floats, Floats]:
 
 def learn(
     readings: Readings,
-    ranges: Floats,
-    sizes: list[int],
-    targets: Floats,
+    schema: Schema,
+    targets: Any,
     weight: Floats,
     recipe: Recipe,
     random: np.random.RandomState,
 ) -> tuple[Features, NDArray[Any]]:
-    """Return the features, and the training rows' matrix. `sizes` counts each column's categories.
-
-    `targets` are standardised, and the weights have a mean of one.
-    """
-    n_rows, n_numbers = readings.numbers.shape
-    histograms = [
-        _histogram(c.clip(*r), weight) for c, r in zip(readings.numbers.T, ranges.T, strict=True)
-    ]
-    low, middle, high = np.reshape(
-        [_quantiles(*h, (0.25, 0.5, 0.75)) for h in histograms], (-1, 3)
-    ).T
+    """Return the features, and the training rows' matrix. The weights have a mean of one."""
+    (n_rows, n_numbers), ranges = readings.numbers.shape, schema.ranges
+    columns = zip(readings.numbers.T, ranges.T, strict=True)
+    histograms = [_histogram(column.clip(*ends), weight) for column, ends in columns]
+    quartiles = [_quantiles(*histogram, (0.25, 0.5, 0.75)) for histogram in histograms]
+    low, middle, high = np.reshape(quartiles, (-1, 3)).T
     spread = np.where(high > low, high - low, (ranges[1] - ranges[0]) / 2)
     gappy = np.flatnonzero(np.isnan(readings.numbers).any(axis=0))
-    ranks = [
-        _ranks(codes, size, weight, recipe)
-        for codes, size in zip(readings.codes.T, sizes, strict=True)
-    ]
+    sizes = [len(names) for names in schema.categories]
+    ranks = [_ranks(readings.codes[:, j], size, weight, recipe) for j, size in enumerate(sizes)]
     features = Features(
-        *ranges, middle, np.where(spread > 0, spread, 1.0), gappy, ranks, [], [], []
+        ranges[0], ranges[1], middle, np.where(spread > 0, spread, 1.0), gappy, ranks, [], [], []
     )
 
-    distinct = [len(values) for values, _ in histograms]
     repeated = [
-        j for j, n in enumerate(distinct) if recipe.bins < n <= n_rows * recipe.repeated_share
+        j
+        for j, (values, _) in enumerate(histograms)
+        if recipe.bins < len(values) <= n_rows / REPEATS
     ]
-    many = [n_numbers + j for j, size in enumerate(sizes) if size > recipe.few_categories]
-    folds, own_means = random.permutation(n_rows) % MEAN_FOLDS, []
-    for column in repeated + many:
-        values, places = np.unique(_keys(readings, column), return_inverse=True)
-        table, own = _target_means(places, targets, weight, folds, recipe.prior_rows)
-        features.averaged.append(column)
-        features.values.append(values)
-        features.means.append(table)
-        own_means.append(own)
+    many = [n_numbers + j for j, size in enumerate(sizes) if size > FEW_CATEGORIES]
+    means, own_means = _Means(targets, weight, random.randint(2**31 - 1)), []
+    for column in repeated + many if recipe.takes_means else ():
+        values, places = np.unique(keys := _keys(readings, column), return_inverse=True)
+        if column < n_numbers:
+            table, own = means.beyond(
+                _knots(*histograms[column], recipe.bins).searchsorted(keys), places
+            )
+        else:
+            table, own = means.with_counts(places)
+        if table.shape[1]:
+            features.averaged.append(column)
+            features.values.append(values)
+            features.means.append(table)
+            own_means.append(own.astype(recipe.dtype))
     X = features.matrix(readings, recipe.dtype, own_means)
-
-    units = list(_units(X, features, weight, recipe)) or [Unit(0, 0.0, 0.0, False, 0.0)]
-    features.expansion = _expansion(units, X if X.shape[1] else np.zeros((n_rows, 1)), weight)
+    features.expansion = _expansion(list(_units(X, features, weight, recipe)), X, weight)
     return features, X
 
 
@@ -144,61 +153,86 @@ def _ranks(codes: NDArray[Any], size: int, weight: Floats, recipe: Recipe) -> ND
     return ranks
 
 
-def _target_means(
-    places: NDArray[Any], targets: Floats, weight: Floats, folds: NDArray[Any], prior: float
-) -> tuple[Floats, Floats]:
-    """Return each value's log weight and shrunken mean targets, and each row's from other folds."""
-    terms, n = np.column_stack([weight, targets * weight[:, None]]), places.max() + 2
+class _Means:
+    """Each method returns a table with a row for each value and one for any other, and each
+    training row's own entries, which come from the other folds.
+    """
 
-    def summed(rows: Any) -> Floats:
-        return np.column_stack([np.bincount(places[rows], column, n) for column in terms[rows].T])
-
-    def described(sums: Floats) -> Floats:
-        return np.column_stack(
-            [np.log1p(sums[:, :1].clip(0)) / 4, sums[:, 1:] / (sums[:, :1] + prior)]
+    def __init__(self, targets: Any, weight: Floats, seed: int) -> None:
+        moments = statistics.moments(targets, np.arange(len(weight)), weight)
+        self._targets, self._weight = (targets - moments.mean) / moments.scale(), weight[:, None]
+        self._folds = np.array_split(
+            np.random.default_rng(seed).permutation(len(weight)), MEAN_FOLDS
         )
 
-    total, own = summed(slice(None)), np.empty(terms.shape)
-    for rows in (np.flatnonzero(folds == fold) for fold in range(MEAN_FOLDS)):
-        own[rows] = described((total - summed(rows))[places[rows]])
-    return described(total * (1 - 1 / MEAN_FOLDS)), own
+    def _of(self, places: NDArray[Any], targets: Floats) -> tuple[Floats, Floats]:
+        """The first column is a value's weight on a logarithmic scale, and the rest its means."""
+        terms, n = np.column_stack([self._weight, targets * self._weight]), places.max() + 2
+
+        def summed(rows: Any) -> Floats:
+            return np.column_stack(
+                [np.bincount(places[rows], column, n) for column in terms[rows].T]
+            )
+
+        def described(sums: Floats) -> Floats:
+            return np.column_stack(
+                [np.log1p(sums[:, :1].clip(0)), sums[:, 1:] / (sums[:, :1] + PRIOR_ROWS)]
+            )
+
+        total, own = summed(slice(None)), np.empty(terms.shape)
+        for rows in self._folds:
+            own[rows] = described((total - summed(rows))[places[rows]])
+        return described(total * (1 - 1 / MEAN_FOLDS)), own
+
+    def _telling(
+        self, places: NDArray[Any], targets: Floats, least: float, counts: bool
+    ) -> tuple[Floats, Floats]:
+        table, own = self._of(places, targets)
+        products = own[:, 1:] * targets * self._weight
+        covariance, variance = products.sum(axis=0), (own[:, 1:] ** 2 * self._weight).sum(axis=0)
+        is_real = covariance > SIGMAS * np.sqrt((products**2).sum(axis=0))
+        kept = np.append(counts, is_real & (covariance**2 >= least * len(own) * variance))
+        return table[:, kept], own[:, kept]
+
+    def with_counts(self, places: NDArray[Any]) -> tuple[Floats, Floats]:
+        return self._telling(places, self._targets, 0.0, counts=True)
+
+    def beyond(self, bins: NDArray[Any], places: NDArray[Any]) -> tuple[Floats, Floats]:
+        """Take means of what the bins leave unexplained, since the ramps see the rest."""
+        rest = self._targets - self._of(bins, self._targets)[1][:, 1:]
+        return self._telling(places, rest, LEAST_SHARE, counts=False)
 
 
 def _units(X: NDArray[Any], features: Features, weight: Floats, recipe: Recipe) -> Iterator[Unit]:
     n_numbers, first_code = len(features.middle), len(features.middle) + len(features.gappy)
+    yield Unit(0, 0.0, 0.0, False, 0.0)  # A network needs an input, even if no column varies.
     for j in range(X.shape[1]):
         if first_code <= j < first_code + len(features.ranks):
-            for rank in range(features.ranks[j - first_code].max() + 1):
-                yield Unit(j, 1.0, -rank, True, recipe.peak_gain)
+            ranks = range(features.ranks[j - first_code].max() + 1)
+            yield from (Unit(j, 1.0, -rank, True, 1.0) for rank in ranks)
             continue
         values, mass = _histogram(X[:, j].astype(np.float64), weight)
         if len(values) == 2:
-            yield _ramp(j, *values, recipe.peak_gain)
+            yield _ramp(j, values[0], values[1], 1.0)
         elif len(values) > 2:
-            low, high = _quantiles(values, mass, (0.002, 0.998))
+            low, high = _quantiles(values, mass, (TAILS, 1 - TAILS))
             low, high = (low, high) if low < high else values[[0, -1]]
-            clipped = values.clip(low, high)
-            spread = np.sqrt(np.cov(clipped, aweights=mass, ddof=0))
-            yield _ramp(j, low, high, recipe.line_gain * (high - low) / spread)
-            bins = recipe.bins if j < n_numbers else recipe.mean_bins
-            knots = _knots(values, mass, bins)
-            for ends in zip(knots[:-1], knots[1:], strict=True):
-                yield _ramp(j, *ends, recipe.ramp_gain / (len(knots) - 1) ** recipe.ramp_power)
-            if j < n_numbers and len(values) <= recipe.few_values:
-                for value, room in zip(
-                    values,
-                    np.minimum(np.diff(values, prepend=-np.inf), np.diff(values, append=np.inf)),
-                    strict=True,
-                ):
-                    yield Unit(j, 1 / room, -value / room, True, recipe.peak_gain)
+            spread = np.sqrt(np.cov(values.clip(low, high), aweights=mass, ddof=0))
+            yield _ramp(j, low, high, LINE_SPREAD * (high - low) / spread)
+            knots = _knots(
+                values, mass, recipe.bins if j < n_numbers else min(MEAN_BINS, recipe.bins)
+            )
+            for low, high in pairwise(knots):
+                yield _ramp(j, low, high, RAMPS_HEIGHT / math.sqrt(len(knots) - 1))
 
 
 def _knots(values: Floats, mass: Floats, bins: int) -> Floats:
-    if len(values) <= bins + 1:
-        return values if bins else values[:1]
-    capped = np.minimum(mass, mass.sum() / max(bins, 1))  # A value that fills many bins takes one.
-    for _ in range(3):
-        capped = np.minimum(mass, capped.sum() / max(bins, 1))
+    """Return the ends of bins of equal weight, except that a common value takes up only one."""
+    if bins < 2 or len(values) <= bins + 1:
+        return values[: bins + 1 if bins > 1 else 0]
+    capped = mass
+    for _ in range(4):
+        capped = np.minimum(mass, capped.sum() / bins)
     return np.unique(_quantiles(values, capped, np.linspace(0, 1, bins + 1)))
 
 

@@ -1,39 +1,61 @@
+"""The sizes and rates for a table. They follow from its shape, never from a timing."""
+
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
+TINY_ROWS = 100  # Fewer cannot spare any for validation.
+MOST_UNITS = 1024  # that ramps may add up to, and likewise peaks
+# Multiply-adds for all the final networks. Two current cores do as many in about eight seconds.
+BUDGET = 1.2e12
+UPDATE_ROWS = 24  # An update of the weights takes as long as a pass over so many rows.
+FEWEST_STEPS = 2048  # that a small table is allowed
+FEWEST_EPOCHS, AMPLE_EPOCHS, FEWEST_MEMBERS = 3, 24, 2
+
 
 class Recipe(NamedTuple):
-    bins: int = 32
-    mean_bins: int = 4
-    repeated_share: float = 0.0
-    few_categories: int = 12
-    few_values: int = 0
-    peaks: int = 64
-    fewest_rows: int = 5
-    prior_rows: float = 10.0
-    peak_gain: float = 1.0
-    line_gain: float = 0.5
-    ramp_gain: float = 2.0
-    ramp_power: float = 0.5
+    bins: int = 32  # for each column of numbers
+    peaks: int = 64  # for each categorical column
+    fewest_rows: int = 5  # that a category needs for a peak
+    takes_means: bool = True
     dtype: Any = np.float32
-    hidden: tuple = (192, 192)
-    activation: str = "relu"
-    rate: float = 3e-3
-    beta_2: float = 0.95
-    dropout: float = 0.15
-    weight_decay: float = 0.02
+    members: int = 8
+    folds: int = 8  # 0: no rows are held out
+    hidden: tuple[int, ...] = (192, 192)
+    epochs: int = 64
     batch: int = 256
-    epochs: int = 30
-    members: int = 4
-    folds: int = 8
-    schedule: str = "cosine"
-    init: float = 1.0
+    rate: float = 5e-3
+    dropout: float = 0.1
+    weight_decay: float = 0.3
 
 
-def recipe_for(*a):
-    return Recipe()
+def recipe_for(n_rows: int, n_numbers: int, n_categorical: int) -> Recipe:
+    usual = Recipe()
+    recipe = usual._replace(
+        bins=min(usual.bins, MOST_UNITS // max(n_numbers, 1)),
+        peaks=min(usual.peaks, max(MOST_UNITS // max(n_categorical, 1), 4)),
+        batch=int(np.clip(n_rows // 32, 32, usual.batch)),
+    )
+    if n_rows >= TINY_ROWS:
+        return recipe._replace(
+            epochs=int(np.clip(FEWEST_STEPS * recipe.batch / n_rows, usual.epochs, 256))
+        )
+    # With nothing left to chance but the first weights, a weight of two is exactly a repeated row.
+    tiny: dict[str, Any] = {"folds": 0, "batch": TINY_ROWS, "dropout": 0.0, "takes_means": False}
+    tiny |= {"fewest_rows": 1, "dtype": np.float64, "hidden": (32,), "members": 2, "rate": 0.01}
+    return recipe._replace(bins=min(recipe.bins, 2), **tiny)
 
 
-def within_budget(r, *a):
-    return r._replace(**a[-1])
+def within_budget(
+    recipe: Recipe, n_rows: int, shape: tuple[int, int], n_outputs: int, chosen: dict[str, Any]
+) -> Recipe:
+    """Apply the user's choices, and cut the others down. `shape` is that of the fixed layer."""
+    recipe = recipe._replace(**chosen)
+    first, *others = (a * b for a, b in pairwise([shape[1], *recipe.hidden, n_outputs]))
+    per_row = shape[0] * shape[1] + (2 * first + 3 * sum(others)) * (1 + UPDATE_ROWS / recipe.batch)
+    affordable = BUDGET / (per_row * n_rows)  # epochs, over all the members
+    pairs = int(np.clip(affordable / AMPLE_EPOCHS, FEWEST_MEMBERS, recipe.members)) // 2
+    members = chosen.get("members", 2 * pairs)
+    epochs = int(np.clip(affordable / max(2 * pairs, 1), FEWEST_EPOCHS, recipe.epochs))
+    return recipe._replace(members=members, epochs=chosen.get("epochs", epochs))

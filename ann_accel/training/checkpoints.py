@@ -26,9 +26,9 @@ class Checkpoint:
         if not ranks.rank and not os.access(self._path.parent, os.W_OK | os.X_OK):
             raise OSError(f"The checkpoint's folder {self._path.parent} is missing or read-only.")
 
-    def resume(self, settings: dict[str, Any], digest: str) -> tuple[Record, Bookmark] | None:
-        """Return where this fit had got to. A file from any other fit is refused."""
-        self._identity = settings | {"data": self._ranks.gather(digest)}
+    def _saved(self, settings: dict[str, Any], digest: str) -> Any:
+        """Return the file's content, if there is a file. One from any other fit is refused."""
+        self._identity = self._ranks.first(settings) | {"data": self._ranks.gather(digest)}
         found = not self._ranks.rank and self._path.exists()
         saved = self._ranks.first(storage.read(self._path, KIND) if found else None)
         theirs = saved["identity"] if saved else self._identity
@@ -45,7 +45,19 @@ class Checkpoint:
             pattern = storage.PARTIAL.format(glob.escape(self._path.name), "*")
             for leftover in self._path.parent.glob(pattern):  # of a process that was killed
                 leftover.unlink(missing_ok=True)
-        if not saved:
+        return saved
+
+    def fixed(self, settings: dict[str, Any], digest: str, value: Any) -> Any:
+        """Return the value that this fit's first call offered."""
+        if saved := self._saved(settings, digest):
+            return saved["value"]
+        if not self._ranks.rank:
+            storage.write(self._path, KIND, {"identity": self._identity, "value": value})
+        return self._ranks.first(value)
+
+    def resume(self, settings: dict[str, Any], digest: str) -> tuple[Record, Bookmark] | None:
+        """Return where this fit had got to."""
+        if not (saved := self._saved(settings, digest)):
             return None
         record = Record(**saved["record"] | {"memory": Memory(**saved["record"]["memory"])})
         return record, Bookmark(**saved["bookmarks"][self._ranks.rank])

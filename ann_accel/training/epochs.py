@@ -61,16 +61,19 @@ def run_epochs(
     order: Order,
     watcher: Watcher,
     done: int = 0,
-    after: Callable[[bool, bool], None] = lambda is_over, is_last: None,
+    after: Callable[[bool, bool], None] = lambda is_over, may_be_last: None,
 ) -> str | None:
     """Train. Return the limit that cut training short, "max_iter" or "max_time", if one did."""
     for epoch in range(done + 1, settings.max_epochs + 1):
+        began = time.monotonic()
         watcher.begin()
         if settings.shuffle:
             order.shuffle()
         learner.train()
         is_over, has_time = learner.review() | watcher.end(learner.weights), watcher.has_time()
-        after(is_over, is_over or not has_time or epoch == settings.max_epochs)
+        now = time.monotonic()
+        is_tight = now + 3 * (now - began) >= watcher.started + watcher.max_seconds
+        after(is_over, is_over or is_tight or epoch == settings.max_epochs)
         if is_over or not has_time:
             return None if is_over else "max_time"
     return "max_iter"

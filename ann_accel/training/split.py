@@ -18,7 +18,7 @@ class Split(NamedTuple):
     n_rows: int
     fraction: float | None = None  # of rows to hold out
     strata: NDArray[Any] | None = None  # class numbers, whose shares both sides keep
-    held: NDArray[np.bool_] | None = None  # marks the rows, in place of a draw
+    held: Rows | None = None  # the very rows, in place of a draw
 
     @property
     def key(self) -> tuple[Any, ...]:
@@ -40,7 +40,7 @@ def divide(split: Split, random: np.random.RandomState) -> tuple[Rows, Rows]:
     """Return the rows to train on and the rows to hold out."""
     n_rows, fraction, strata, held = split
     if held is not None:
-        return np.flatnonzero(~held), np.flatnonzero(held)
+        return np.delete(np.arange(n_rows), held), held
     if fraction is None:
         return np.arange(n_rows), np.empty(0, np.int64)
     counts = np.zeros(0, np.int64) if strata is None else np.bincount(strata)

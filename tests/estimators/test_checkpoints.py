@@ -1,3 +1,4 @@
+import itertools
 import shutil
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_equal
 
 from ann_accel import EpochCallback, MLPRegressor, RNNRegressor, storage
-from ann_accel.training import descent
+from ann_accel.training import batches, descent
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -105,6 +106,29 @@ def test_by_default_it_saves_once_a_minute_and_at_the_end(tmp_path, monkeypatch)
         X, Y, checkpoint=tmp_path / "fit"
     )
     assert saves == [75, 150, 175]
+
+
+def test_the_last_whole_epoch_before_max_time_is_saved(tmp_path, monkeypatch):
+    monkeypatch.setattr(time, "monotonic", itertools.count().__next__)
+    monkeypatch.setattr(batches, "BLOCK_BATCHES", 4)
+    options = {"checkpoint": tmp_path / "fit", "checkpoint_seconds": 1e9}
+    cut = MLPRegressor(**TINY, max_time=24).fit(X, Y, **options)
+    assert cut.t_ % 600 > 0
+    assert resumed(MLPRegressor(**TINY), X, Y, **options)[1][0] == cut.n_iter_ > 1
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        lambda i: {"random_state": np.random.RandomState(i)},
+        lambda i: {"scoring": [lambda *_: 0, lambda *_: 1][i]},
+    ],
+)
+def test_generators_and_functions_are_told_apart(tmp_path, settings):
+    for _ in range(2):
+        MLPRegressor(**TINY | settings(0)).fit(X, Y, checkpoint=tmp_path / "fit")
+    with pytest.raises(ValueError, match=next(iter(settings(0)))):
+        MLPRegressor(**TINY | settings(1)).fit(X, Y, checkpoint=tmp_path / "fit")
 
 
 @pytest.mark.parametrize(

@@ -152,13 +152,13 @@ def clock(monkeypatch):
 @pytest.mark.parametrize("solver", ["adam", "lbfgs"])
 def test_max_time_ends_a_fit(regressor, toy, clock, solver):
     with pytest.warns(ConvergenceWarning, match="max_time"):
-        model = regressor(solver=solver, max_iter=999, max_time=6).fit(toy.X, toy.y)
-    assert 1 < model.n_iter_ <= 6
+        model = regressor(solver=solver, max_iter=999, max_time=14).fit(toy.X, toy.y)
+    assert 1 < model.n_iter_ <= 14
 
 
 def test_max_time_ends_a_long_epoch(regressor, toy, clock, monkeypatch):
     monkeypatch.setattr(batches, "BLOCK_BATCHES", 1)
-    model = regressor(max_time=1.5).fit(toy.X, toy.y)
+    model = regressor(max_time=2.5).fit(toy.X, toy.y)
     assert (model.n_iter_, model.t_) == (1, 32)
     with pytest.warns(ConvergenceWarning, match="max_time"):
         model.partial_fit(toy.X, toy.y)

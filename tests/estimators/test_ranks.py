@@ -70,6 +70,12 @@ def test_the_batch_size_is_that_of_all_ranks_together(model):
     assert np.isfinite([model("unseeded").loss_, model("tiny batches").loss_]).all()
 
 
+def test_models_that_start_apart_end_the_same(model, results):
+    assert model("ensemble").n_iter_ == 8
+    for each in results["warm"]:
+        assert (each.predict(X) == model("warm").predict(X)).all()
+
+
 def test_all_ranks_stop_together(model):
     assert model("stopped by one").n_iter_ == 3
     assert model("timed").n_iter_ < 10**6
@@ -83,6 +89,7 @@ def test_a_checkpoint_resumes_all_ranks(model, distance):
     ("case", "words"),
     [
         ("bad data", ["Rank 1 failed", "contains NaN", "contains NaN"]),
+        ("emptied", ["Rank 1 failed", "Every row", "Every row"]),
         ("bad setting", ["Rank 1 failed", "alpha", "alpha"]),
         ("late error", ["Rank 2 failed with ZeroDivisionError", "Rank 2", "division by zero"]),
         ("other setting", ["differ in alpha"] * 3),

@@ -220,6 +220,9 @@ def test_bad_labels_and_weights_are_located(tmp_path):
     data = parts(tmp_path, table(X, y=np.where(deep, None, LABELS)))
     with pytest.raises(ValueError, match=r"missing label, in row 2900 \(row 700 of .*part-2"):
         MLPClassifier(**TIGHT).fit(data, "y")
+    data = parts(tmp_path, table(X, y=np.where(deep, None, LABELS)), pyarrow.csv.write_csv, "csv")
+    with pytest.raises(ValueError, match="missing label, in row 2900"):
+        MLPClassifier(**TIGHT).fit(data, "y")
     with pytest.raises(ValueError, match="negative, but row 2900"):
         MLPRegressor(**TIGHT).fit(mapped(tmp_path, X), Y, 1 - 2 * deep)
     with pytest.raises(ValueError, match=r"\[3001, 3000\]"):
@@ -231,6 +234,8 @@ def test_bad_labels_and_weights_are_located(tmp_path):
     [
         (lambda t: t.drop_columns("c"), "no column 'c'"),
         (lambda t: t.set_column(2, "c", t["c"].cast("string")), "string in column 'c'"),
+        (lambda t: t.append_column("g", t["a"]), r"columns \['g'\]"),
+        (lambda t: t.set_column(2, "c", t["c"].cast("bool")), "bool in column 'c'"),
         (lambda t: t.set_column(6, "y", t["a"]), "truncated"),
     ],
 )

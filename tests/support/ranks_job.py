@@ -76,6 +76,10 @@ def cases(comm, folder):
     }
     yield "unseeded", lambda: fit(**random)
     yield "batches", fit
+    yield "ensemble", lambda: fit(n_ensemble=2, random_state=rank).estimators_[1]
+    warm = MLPRegressor(**FULL, warm_start=True, standardize=True).fit(X + rank, Y)
+    yield "warm", lambda: warm.fit(X[own], Y[own], comm=comm)
+    yield "emptied", whole(MLPClassifier(missing="drop"), X * (np.nan if rank == 1 else 1), LABELS)
     yield "tiny batches", lambda: fit(batch_size=1, max_iter=1)
     yield "stopped by one", lambda: fit(callback=lambda now: rank == 1 and now.n_iter_ == 3)
     yield "timed", lambda: fit(max_time=0.05, max_iter=10**6, n_iter_no_change=10**6)
