@@ -29,8 +29,9 @@ from ann_accel.training.validation import Validation
 WIRING = Multilayer(ACTIVATIONS["relu"])
 ADAM = Adam(0.9, 0.95, 1e-8)
 TRIALS, TRIAL_EPOCHS = 2, 12
-# If the trials peak within this share of their epochs, the networks train this many times as long.
-EARLY, STRETCH = 0.6, 4
+# Trials that peak within this share of their epochs are overfitting. The networks then train for a
+# multiple of the trials' best epoch, with more weight decay.
+EARLY, STRETCH, STRONG_DECAY = 0.6, 6, 1.2
 
 
 class Task(NamedTuple):
@@ -75,11 +76,14 @@ class Bagging:
             strata = examples.y[:, 0] if task.loss.logarithmic else None
             self._folds = _folds(strata, examples.n_rows, recipe.folds, random)
 
-    def run(self, watchers: list[Any], may_shorten: bool) -> tuple[list[Record], Any]:
-        """Return the networks and their fixed layer. The first watchers are the trials'."""
+    def run(self, watchers: list[Any], chosen: dict[str, Any]) -> tuple[list[Record], Any]:
+        """Return the networks and their fixed layer. The first watchers are the trials'.
+
+        `chosen` has the entries of the recipe that the user has fixed.
+        """
         trials, finals = watchers[: -self.recipe.members], watchers[-self.recipe.members :]
         if trials:
-            first = (self._try_out(trials, may_shorten), self._first_expansion)
+            first = (self._try_out(trials, chosen), self._first_expansion)
             if not finals[0].has_time():
                 return first
         records = self._train(finals, self.recipe.epochs)
@@ -91,7 +95,7 @@ class Bagging:
             return first
         return records, self.examples.expansion
 
-    def _try_out(self, watchers: list[Any], may_shorten: bool) -> list[Record]:
+    def _try_out(self, watchers: list[Any], chosen: dict[str, Any]) -> list[Record]:
         epochs = max(min(TRIAL_EPOCHS, self.recipe.epochs // 2), 1)
         records = self._train(watchers, epochs)
         tried = [(number, record) for number, record in enumerate(records) if record.best]
@@ -102,9 +106,10 @@ class Bagging:
                 relevance.importances(self._model, r.parameters, *self._held(n)) for n, r in tried
             ]
         best = np.mean([np.argmax(record.scores) + 1 for record in records])
-        if may_shorten and best < EARLY * epochs:
+        if best < EARLY * epochs:
+            shorter = int(np.clip(STRETCH * best, FEWEST_EPOCHS, self.recipe.epochs))
             self.recipe = self.recipe._replace(
-                epochs=int(np.clip(STRETCH * best, FEWEST_EPOCHS, self.recipe.epochs))
+                **{"epochs": shorter, "weight_decay": STRONG_DECAY} | chosen
             )
         self.examples = self.examples._replace(
             expansion=relevance.reweighted(self.examples.expansion, sum(found))

@@ -28,7 +28,7 @@ REPEATS = 10  # Numbers may be codes if the average value occurs so often.
 # A mean is kept if it explains the targets beyond chance, and for numbers, this share of them.
 SIGMAS, LEAST_SHARE = 3.0, 0.003
 MEAN_BINS = 4
-LINE_SPREAD, RAMPS_HEIGHT = 0.5, 2.0  # of a column's straight line, and of all its ramps together
+LINE_SPREAD, RAMPS_HEIGHT = 0.5, 1.4  # of a column's straight line, and of all its ramps together
 TAILS = 0.002  # at each end, where the line goes flat
 SAMPLED_ROWS = 4096  # that the units are centred on
 
@@ -62,9 +62,10 @@ class Features:
         self, readings: Readings, dtype: Any, means: list[Floats] | None = None
     ) -> NDArray[Any]:
         numbers, gaps = readings.numbers, np.isnan(readings.numbers)
-        scaled = (
-            np.minimum(np.maximum(numbers, self.lowest), self.highest) - self.middle
-        ) / self.spread
+        scaled = np.maximum(numbers, self.lowest)
+        np.minimum(scaled, self.highest, out=scaled)
+        scaled -= self.middle
+        scaled /= self.spread
         scaled[gaps] = 0.0
         ranks = [rank[codes] for rank, codes in zip(self.ranks, readings.codes.T, strict=True)]
         if means is None:
@@ -106,10 +107,13 @@ def learn(
 ) -> tuple[Features, NDArray[Any]]:
     """Return the features, and the training rows' matrix. The weights have a mean of one."""
     (n_rows, n_numbers), ranges = readings.numbers.shape, schema.ranges
-    columns = zip(readings.numbers.T, ranges.T, strict=True)
-    histograms = [_histogram(column.clip(*ends), weight) for column, ends in columns]
-    quartiles = [_quantiles(*histogram, (0.25, 0.5, 0.75)) for histogram in histograms]
-    low, middle, high = np.reshape(quartiles, (-1, 3)).T
+    quartiles, repeated = np.empty((3, n_numbers)), {}
+    for j in range(n_numbers):
+        values, mass = _histogram(readings.numbers[:, j].clip(*ranges[:, j]), weight)
+        quartiles[:, j] = _quantiles(values, mass, (0.25, 0.5, 0.75))
+        if recipe.bins < len(values) <= n_rows / REPEATS:
+            repeated[j] = _knots(values, mass, recipe.bins)
+    low, middle, high = quartiles
     spread = np.where(high > low, high - low, (ranges[1] - ranges[0]) / 2)
     gappy = np.flatnonzero(np.isnan(readings.numbers).any(axis=0))
     sizes = [len(names) for names in schema.categories]
@@ -118,19 +122,12 @@ def learn(
         ranges[0], ranges[1], middle, np.where(spread > 0, spread, 1.0), gappy, ranks, [], [], []
     )
 
-    repeated = [
-        j
-        for j, (values, _) in enumerate(histograms)
-        if recipe.bins < len(values) <= n_rows / REPEATS
-    ]
     many = [n_numbers + j for j, size in enumerate(sizes) if size > FEW_CATEGORIES]
     means, own_means = _Means(targets, weight, random.randint(2**31 - 1)), []
-    for column in repeated + many if recipe.takes_means else ():
+    for column in [*repeated, *many] if recipe.takes_means else ():
         values, places = np.unique(keys := _keys(readings, column), return_inverse=True)
         if column < n_numbers:
-            table, own = means.beyond(
-                _knots(*histograms[column], recipe.bins).searchsorted(keys), places
-            )
+            table, own = means.beyond(repeated[column].searchsorted(keys), places)
         else:
             table, own = means.with_counts(places)
         if table.shape[1]:

@@ -27,7 +27,7 @@ class Recipe(NamedTuple):
     batch: int = 256
     rate: float = 5e-3
     dropout: float = 0.1
-    weight_decay: float = 0.3
+    weight_decay: float = 0.7
 
 
 def recipe_for(n_rows: int, n_numbers: int, n_categorical: int) -> Recipe:

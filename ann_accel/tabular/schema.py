@@ -65,8 +65,9 @@ class Schema:
                     index, column, index in categorical or table.is_categorical(index), found
                 )
         readings = _joined(found["numbers"] + found["times"], found["codes"], len(column.values))
-        finite = np.where(np.isinf(readings.numbers), np.nan, readings.numbers)
-        schema.ranges = np.nan_to_num([np.fmin.reduce(finite), np.fmax.reduce(finite)])
+        finite = (column[np.isfinite(column)] for column in readings.numbers.T)
+        ends = [(column.min(), column.max()) if len(column) else (0, 0) for column in finite]
+        schema.ranges = np.array(ends, np.float64).reshape(-1, 2).T
         return schema, readings
 
     def _learn(

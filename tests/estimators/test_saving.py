@@ -38,6 +38,8 @@ CASES = {
         SEQUENCES,
     ),
 }
+TABLE = FRAME.assign(kind=[f"k{i % 15}" for i in range(60)], day=np.arange(60).astype("M8[D]"))
+CASES["ensemble"] = lambda: (MLPRegressor(**TINY, n_ensemble=2), X, Y)
 MORE = {
     "lbfgs": lambda: (
         MLPRegressor(**TINY | {"hidden_layer_sizes": np.array([2])}, solver="lbfgs"),
@@ -61,7 +63,11 @@ def answers(model, X):
 
 
 def attributes(model):
-    return {name: value for name, value in vars(model).items() if name.endswith("_")}
+    return {
+        name: value
+        for name, value in vars(model).items()
+        if name.endswith("_") and name != "estimators_"
+    }
 
 
 @pytest.mark.parametrize("case", CASES | MORE)
@@ -87,6 +93,14 @@ def test_every_format_version_opens(version, case):
     assert_allclose(answers(loaded, X), answers(model.fit(X, y), X), atol=1e-5)
     trained = (answers(m.set_params(warm_start=True).fit(X, y), X) for m in (loaded, model))
     assert_allclose(*trained, atol=1e-5)
+
+
+@pytest.mark.parametrize("version", range(1, storage.VERSION + 1))
+def test_every_format_version_of_a_table_opens(version):
+    """Its recipe may change, so the answers were saved beside it."""
+    folder = Path(__file__).with_name("formats")
+    loaded = ann_accel.load(folder / f"{version}-table.safetensors")
+    assert_allclose(loaded.predict(TABLE), np.loadtxt(folder / f"{version}-table.txt"), atol=1e-4)
 
 
 @pytest.fixture
