@@ -10,6 +10,7 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from ann_accel.backends import eager, serial
+from ann_accel.backends.convoy import Convoy
 from ann_accel.backends.cuda import device
 from ann_accel.backends.interface import Loader
 
@@ -42,6 +43,7 @@ class Backend(NamedTuple):
     jit: bool | str
     n_threads: int | None = None
     precision: str | None = None
+    convoy: Convoy | None = None
 
     def compiles(self, would_pay: bool) -> bool:
         if self.jit == "auto":  # Compiled CUDA code is not chosen until it has run on a GPU.
@@ -58,7 +60,7 @@ class Backend(NamedTuple):
             return partial(cpu.load, self.n_threads)
         from ann_accel.backends.cuda import runner as cuda
 
-        return partial(cuda.load, self.library, self.precision)
+        return partial(cuda.load, self.library, self.precision, self.convoy)
 
     def serial_loader(self) -> Callable[[serial.SerialJob], AbstractContextManager[Any]]:
         """Such code is small and serves all shapes, so compiling it always pays."""

@@ -108,9 +108,8 @@ class Bagging:
         best = np.mean([np.argmax(record.scores) + 1 for record in records])
         if best < EARLY * epochs:
             shorter = int(np.clip(STRETCH * best, FEWEST_EPOCHS, self.recipe.epochs))
-            self.recipe = self.recipe._replace(
-                **{"epochs": shorter, "weight_decay": STRONG_DECAY} | chosen
-            )
+            self.recipe = self.recipe._replace(epochs=shorter, weight_decay=STRONG_DECAY)
+            self.recipe = self.recipe._replace(**chosen)
         self.examples = self.examples._replace(
             expansion=relevance.reweighted(self.examples.expansion, sum(found))
         )

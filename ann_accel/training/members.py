@@ -1,7 +1,8 @@
-"""Trains the members of an ensemble side by side.
+"""Trains the members of an ensemble side by side, with one program and one copy of the data.
 
-Each has a thread, and on a CPU a core, to itself. They run the same compiled code on the same
-data, and never wait for each other, which is faster than sharing each member's steps among cores.
+Each has a thread. On a CPU it has a core too, and never waits for the others, which is faster than
+sharing each member's steps among cores. In compiled code on a GPU the threads form a convoy, so
+that one launch takes a step for all of them.
 """
 
 import math
@@ -13,6 +14,7 @@ from typing import TypeVar
 import numpy as np
 
 from ann_accel.backends import Backend
+from ann_accel.backends.convoy import Convoy
 from ann_accel.backends.cpu.staffing import allowed_threads
 from ann_accel.training.epochs import Watcher
 
@@ -39,6 +41,9 @@ def train_members(
     count, deadline = len(watchers), watchers[0].started + watchers[0].max_seconds
     cores = allowed_threads(backend.n_threads)
     at_once = min(count, cores) if side_by_side and backend.name == "cpu" else 1
+    convoy = None
+    if side_by_side and backend.name == "cuda" and backend.compiles(would_pay=True):
+        at_once, cores, convoy = count, count, Convoy(count)
 
     def member(number: int) -> T:
         left, watcher = count - number, watchers[number]
@@ -47,7 +52,11 @@ def train_members(
             watcher.max_seconds = (deadline - watcher.started) / math.ceil(left / at_once)
         wave = min(at_once, count - number // at_once * at_once)  # The last may be smaller.
         threads = backend.n_threads if at_once == 1 else cores // wave
-        return train(number, backend._replace(n_threads=threads), watcher)
+        try:
+            return train(number, backend._replace(n_threads=threads, convoy=convoy), watcher)
+        finally:
+            if convoy:
+                convoy.leave()
 
     if at_once == 1:
         return [member(number) for number in range(count)]
@@ -60,5 +69,7 @@ def train_members(
             pool.shutdown(wait=False, cancel_futures=True)
             for watcher in watchers:
                 watcher.max_seconds = 0.0
+            if convoy:
+                convoy.leave(count)
             raise
     return [future.result() for future in futures]

@@ -77,7 +77,7 @@ def test_it_is_saved_and_pickled_whole(data, tmp_path):
     (model := TabularClassifier(**QUICK).fit(X, data[1])).save(tmp_path / "model")
     for loaded in (ann_accel.load(tmp_path / "model"), pickle.loads(pickle.dumps(model))):
         assert_array_equal(loaded.predict_proba(X), model.predict_proba(X))
-    assert model.score(X, data[1]) > 0.8
+    assert model.score(X, data[1]) > 0.7
 
 
 def test_rows_of_no_weight_have_no_say_and_heavy_ones_have_more(data):

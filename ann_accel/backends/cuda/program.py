@@ -29,7 +29,8 @@ struct Call {
   const Step* steps;
   const long long *order, *bounds, *offsets, *places;
   real* output;
-  long long done;
+  char* arena;
+  long long done, data[DATA];
 };
 __device__ inline int lesser(int a, int b) { return a < b ? a : b; }
 __device__ inline unsigned short bfloat16(float x) {  // rounds to nearest, ties to even
@@ -41,10 +42,10 @@ __device__ inline unsigned short bfloat16(float x) {  // rounds to nearest, ties
 class Program(NamedTuple):
     """Kernel `launch_i` is `layout.launches[i]`. All kernels take the same 64-bit arguments:
 
-    the addresses of the arena and of the `Call`, the arena's rows and time steps, a number of
-    steps, and three for each data array. `advance` counts that many steps as done, and the others
-    work on the step that is that far ahead.
-    `refresh` derives the state's copies from the state.
+    an address, the arena's rows and time steps, and a number of steps. The address is that of a
+    `Call` for each model, and a block works for model blockIdx.y. `advance` counts that many steps
+    as done, and the others work on the step that is that far ahead. `refresh` takes the address of
+    an arena instead, and derives the state's copies from the state.
     """
 
     layout: Layout
@@ -56,26 +57,26 @@ def generate(signature: Signature, large: frozenset[int], narrow: bool) -> Progr
     layout, emit = Layout(plan_for(signature), signature.dtype, large, narrow), Writer()
     emit.line(f"typedef {c_type(signature.dtype)} real;")
     emit.line(INFINITE)
-    emit.line(_PRELUDE.replace("SCALARS", str(signature.n_scalars + 1)))  # C has no empty array.
-    with _kernel(emit, "advance", signature):
-        emit.line("((Call*)call_address)->done += ahead;")
-    with _kernel(emit, "refresh", signature):
+    prelude = _PRELUDE.replace("DATA", str(3 * len(signature.sources)))
+    emit.line(prelude.replace("SCALARS", str(signature.n_scalars + 1)))  # C has no empty array.
+    with _kernel(emit, "advance"):
+        emit.line("((Call*)address)[blockIdx.y].done += ahead;")
+    with _kernel(emit, "refresh"):
+        emit.line("char* const arena = (char*)address;")
         _emit_refresh(Block(emit, layout, Tile("0", "0", "1", 1)))
     for i, launch in enumerate(layout.launches):
         if not isinstance(launch, Node):
-            with _kernel(emit, f"launch_{i}", signature):
+            with _kernel(emit, f"launch_{i}"):
                 _emit_launch(emit, layout, launch, signature.sources)
     return Program(layout, "\n".join(emit.lines) + "\n")
 
 
 @contextmanager
-def _kernel(emit: Writer, name: str, signature: Signature) -> Iterator[None]:
-    names = ["arena_address", "call_address", "capacity", "step_capacity", "ahead"]
-    names += [f"data_{i}_{part}" for i in range(len(signature.sources)) for part in range(3)]
+def _kernel(emit: Writer, name: str) -> Iterator[None]:
+    names = ["address", "capacity", "step_capacity", "ahead"]
     bounds = f"__launch_bounds__({THREADS}, 2)"  # Aiming for more blocks spills registers.
     parameters = ", ".join(f"long long {name}" for name in names)
     with emit.scope(f'extern "C" __global__ {bounds} void {name}({parameters})'):
-        emit.line("char* const arena = (char*)arena_address;")
         emit.line("const int thread = threadIdx.x;")
         yield
 
@@ -95,7 +96,8 @@ def _emit_launch(
 ) -> None:
     shared = max(layout.shared_bytes.get(piece, 0) for piece in pieces) // layout.dtype.itemsize
     emit.line(f"__shared__ real shared[{shared + 1}], scratch[{THREADS * BLOCK_ROWS}];")
-    emit.line("const Call call = *(const Call*)call_address;")
+    emit.line("const Call& call = ((const Call*)address)[blockIdx.y];")
+    emit.line("char* const arena = call.arena;")
     emit.line("const long long number = call.done + ahead;")
     emit.line("const Step& step = call.steps[number];")
     emit.line("real* const output = call.output;")

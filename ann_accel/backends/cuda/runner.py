@@ -1,7 +1,9 @@
 """Runs a job as compiled CUDA code, with many steps in one graph and no wait between them."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -15,6 +17,7 @@ from ann_accel.backends.compiled import (
     heights_of,
     plan_for,
 )
+from ann_accel.backends.convoy import Convoy
 from ann_accel.backends.cuda import cublas, device
 from ann_accel.backends.cuda.layout import THREADS, capacity, large_products
 from ann_accel.backends.cuda.program import REFRESH_BLOCKS, generate
@@ -24,6 +27,7 @@ from ann_accel.backends.sequences import timetable
 from ann_accel.plan.graph import ROWS, STEPS, Node
 
 GRAPH_STEPS = (32, 1)  # the lengths of graph that a run is made of
+_GENERATING = threading.Lock()
 
 
 def _addresses(array: Any) -> list[int]:
@@ -36,33 +40,42 @@ class GraphRunner:
     """Everything that a graph touches is allocated first, and lives as long as the graph."""
 
     def __init__(
-        self, library: Library, precision: str | None, job: Job, cleanup: ExitStack
+        self,
+        library: Library,
+        precision: str | None,
+        convoy: Convoy | None,
+        job: Job,
+        cleanup: ExitStack,
     ) -> None:
         cleanup.callback(self.__dict__.clear)  # Frees the card's memory, whoever still holds us.
         self._library, self._done, self._heights = library, 0, heights_of(job)
         self._bounds = library.upload(job.timeline.bounds) if job.timeline else None
-        self._job = job = job._replace(data=[library.upload(array) for array in job.data])
+        upload = partial(convoy.shared, upload=library.upload) if convoy else library.upload
+        self._job = job = job._replace(data=[upload(array) for array in job.data])
         self._data = [number for array in job.data for number in _addresses(array)]
         signature = Signature.of(job)
         if signature.dtype == np.float64 or precision is None:
             precision = signature.dtype.name
-        large = large_products(plan_for(signature), job.max_rows)
-        self._layout, source = generate(signature, large, precision == "bfloat16")
+        with _GENERATING:  # Threads must get one cached program, to be launched together.
+            large = large_products(plan_for(signature), job.max_rows)
+            self._layout, source = generate(signature, large, precision == "bfloat16")
+            module = device.module(source)
         launches = enumerate(self._layout.launches)
         names = [
             "advance",
             "refresh",
             *(f"launch_{i}" for i, x in launches if not isinstance(x, Node)),
         ]
-        self._kernels = {name: device.module(source).get_function(name) for name in names}
+        self._kernels = {name: module.get_function(name) for name in names}
         for kernel in self._kernels.values():
             kernel.compile()  # Nothing may load during a capture.
 
         self._arena = cupy.empty(self._layout.end.start(self._heights), np.uint8)
         state = [self._layout.buffers[node]["plain"] for node in self._layout.plan.state]
         self._offsets = [*(buffer.offset for buffer in state), self._layout.state_bytes]
-        self._call = cupy.empty(7, np.int64)
-        self._graphs: dict[tuple[int, int], Any] = {}
+        self._convoy = None if large else convoy  # The library takes one model at a time.
+        self._calls: dict[int, Any] = {}  # for each number of models
+        self._graphs: dict[tuple[int, int, int], Any] = {}
         self._in_use: list[Any] = []
         # Graphs are captured here, and replayed on the caller's stream with everything else.
         self._capture = cupy.cuda.Stream(non_blocking=True)
@@ -73,15 +86,10 @@ class GraphRunner:
         cleanup.callback(cupy.cuda.get_current_stream().synchronize)
         self.write(job.state)
 
-    def _launch(self, name: str, blocks: int, threads: int = THREADS, ahead: int = 0) -> None:
-        arguments = (
-            self._arena.data.ptr,
-            self._call.data.ptr,
-            *map(capacity, self._heights.values()),
-            ahead,
-            *self._data,
-        )
-        self._kernels[name]((blocks,), (threads,), tuple(map(np.int64, arguments)))
+    def _launch(self, name: str, grid: tuple[int, int], array: Any, ahead: int = 0) -> None:
+        arguments = (array.data.ptr, *map(capacity, self._heights.values()), ahead)
+        threads = 1 if name == "advance" else THREADS
+        self._kernels[name](grid, (threads,), tuple(map(np.int64, arguments)))
 
     def _matrix(self, node: Node, form: str, rows: int, transposed: bool = False) -> cublas.Matrix:
         buffer, (height, width) = self._layout.buffers[node][form], node.shape
@@ -90,7 +98,7 @@ class GraphRunner:
             address, rows if height == ROWS else height, width, buffer.stride, transposed
         )
 
-    def _captured(self, rows: int, n_steps: int) -> Any:
+    def _captured(self, rows: int, n_steps: int, models: int) -> Any:
         layout, form = self._layout, self._layout.operand_form
         products = {
             node: self._multiplier.prepare(
@@ -108,10 +116,9 @@ class GraphRunner:
                         if isinstance(launch, Node):
                             self._multiplier.multiply(products[launch])
                         else:
-                            self._launch(
-                                f"launch_{i}", sum(p.tiles(rows) for p in launch), ahead=ahead
-                            )
-                self._launch("advance", 1, 1, n_steps)
+                            grid = sum(piece.tiles(rows) for piece in launch), models
+                            self._launch(f"launch_{i}", grid, self._calls[models], ahead)
+                self._launch("advance", (1, models), self._calls[models], n_steps)
             finally:
                 graph = self._capture.end_capture()
         return graph
@@ -128,21 +135,32 @@ class GraphRunner:
         output = cupy.empty(shape, self._layout.dtype)
         arrays = (table, order, self._bounds, times.offsets, times.places, output)
         self._in_use = [None if a is None else self._library.upload(a) for a in arrays]
-        self._call.set(
-            np.array([*(0 if a is None else a.data.ptr for a in self._in_use), 0], np.int64)
-        )
+        addresses = [0 if array is None else array.data.ptr for array in self._in_use]
+        call = [*addresses, self._arena.data.ptr, 0, *self._data]
         # Only the library's products have their row count fixed by the capture.
         sizes = counts.tolist() if self._layout.library else [self._job.max_rows] * len(counts)
+        if self._convoy:
+            done, kind = self._done, (self._layout, *self._heights.values(), len(sizes))
+            self._convoy.join(kind, call, partial(self._replay, sizes))
+            self._done = done + len(sizes)
+        else:
+            self._replay(sizes, [call])
+        return output
+
+    def _replay(self, sizes: list[int], calls: list[list[int]]) -> None:
+        """Take several models, or only this one, through steps of so many rows."""
+        if (models := len(calls)) not in self._calls:
+            self._calls[models] = cupy.empty((models, len(calls[0])), np.int64)
+        self._calls[models].set(np.array(calls, np.int64))
         for rows, run in groupby(sizes):
             remaining = len(list(run))
             for length in GRAPH_STEPS:
                 replays, remaining = divmod(remaining, length)
-                if replays and (rows, length) not in self._graphs:
-                    self._graphs[rows, length] = self._captured(rows, length)
+                if replays and (key := (rows, length, models)) not in self._graphs:
+                    self._graphs[key] = self._captured(*key)
                 for _ in range(replays):
                     self._done += length  # An interrupt is most likely to land in the launch.
-                    self._graphs[rows, length].launch()
-        return output
+                    self._graphs[key].launch()
 
     def steps_done(self) -> int:
         return self._done
@@ -162,7 +180,7 @@ class GraphRunner:
             self._within(image, start, node)[...] = array
         self._arena[start:middle].set(image)
         self._arena[middle:end].fill(0)
-        self._launch("refresh", REFRESH_BLOCKS)
+        self._launch("refresh", (REFRESH_BLOCKS, 1), self._arena)
 
     def read(self, part: slice, last: bool = False) -> list[NDArray[Any]]:
         nodes, offsets = self._layout.plan.state, self._offsets
@@ -175,6 +193,8 @@ class GraphRunner:
 
 
 @contextmanager
-def load(library: Library, precision: str | None, job: Job) -> Iterator[GraphRunner]:
+def load(
+    library: Library, precision: str | None, convoy: Convoy | None, job: Job
+) -> Iterator[GraphRunner]:
     with library.scope(), ExitStack() as cleanup:
-        yield GraphRunner(library, precision, job, cleanup)
+        yield GraphRunner(library, precision, convoy, job, cleanup)

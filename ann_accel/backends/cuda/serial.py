@@ -114,4 +114,4 @@ class Runner(NativeRunner):
             device.module(generate(signature), UNFUSED).get_function("run"),
             self._narrow.shape[0],
         )
-        kernel((ceil_divide(blocks, THREADS),), (THREADS,), (np.int64(uploaded.data.ptr),))
+        kernel((ceil_divide(blocks, THREADS), 1), (THREADS,), (np.int64(uploaded.data.ptr),))

@@ -32,7 +32,7 @@ class Csr(NamedTuple):
 
 
 def _parts(node: Node) -> list[str]:
-    return [f"data_{node.detail}_{part}" for part in range(3)]
+    return [f"call.data[{3 * node.detail + part}]" for part in range(3)]
 
 
 def _data_row(block: Block, position: str) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.base import clone
 
 from ann_accel import MLPClassifier, MLPRegressor, Network, check_gradients
 from ann_accel.backends.cuda import layout
@@ -144,3 +145,12 @@ def test_the_textbook_view(gpu, jit):
     assert_allclose(on_card.deltas(X, Y)[0], on_host.deltas(X, Y)[0])
     assert_allclose(on_card.activations(X)[1], on_host.activations(X)[1])
     assert check_gradients(on_card, X, Y).relative_error < 1e-8
+
+
+def test_an_ensemble_takes_the_launches_of_one_network(card, jit):
+    classifier(jit).fit(X, y)
+    alone, card.graph_launches, card.uploads = card.graph_launches, 0, []
+    model = classifier(jit).set_params(n_ensemble=4).fit(X, y)
+    assert (card.graph_launches, card.uploads.count(X.nbytes)) == (alone, 1 if jit else 4)
+    for member in model.estimators_:
+        assert (member.coefs_[0] == clone(member).fit(X, y).coefs_[0]).all()

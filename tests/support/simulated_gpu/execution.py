@@ -67,10 +67,10 @@ class RawModule:
             self.library = ctypes.CDLL(output)
 
     def get_function(self, name):
-        def run(blocks, threads, arguments):
-            padded = (ctypes.c_int64 * 14)(*arguments)
+        def run(blocks, models, threads, arguments):
+            padded = (ctypes.c_int64 * 4)(*arguments)
             with _one_kernel_at_a_time:
-                diverged = self.library.launch(self.library[name], blocks, threads, padded)
+                diverged = self.library.launch(self.library[name], blocks, models, threads, padded)
             assert not diverged, "only some of a block's threads reached a barrier"
 
         def kernel(grid, block, arguments):

@@ -13,7 +13,7 @@
 #define __longlong_as_double(bits) __builtin_bit_cast(double, bits)
 #define __float_as_uint(x) __builtin_bit_cast(unsigned, x)
 
-static struct { unsigned x; } threadIdx, blockIdx;
+static struct { unsigned x, y; } threadIdx, blockIdx;
 
 namespace host {
 const int MOST_THREADS = 256, STACK_BYTES = 1 << 15;
@@ -31,7 +31,7 @@ __attribute__((noinline)) void yield() {
 
 void thread() {
   for (yield();; finished++, yield())
-    kernel(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10], a[11], a[12], a[13]);
+    kernel(a[0], a[1], a[2], a[3]);
 }
 
 __attribute__((noinline)) void start(int number) {
@@ -54,12 +54,14 @@ __shared__ char never_empty;
 extern char __start_block_memory[], __stop_block_memory[];
 
 // Returns 1 if only some of a block's threads reached a barrier.
-extern "C" int launch(host::Kernel* function, int blocks, int threads, const long long* arguments) {
+extern "C" int launch(host::Kernel* function, int blocks, int models, int threads,
+                      const long long* arguments) {
   using namespace host;
   kernel = function, a = arguments;
   while (started < threads) start(started++);
-  for (int block = 0; block < blocks; block++) {
-    blockIdx.x = (block * 1000003LL + 1) % blocks;
+  for (int block = 0; block < blocks * models; block++) {
+    blockIdx.x = (block / models * 1000003LL + 1) % blocks;
+    blockIdx.y = block % models;
     memset(__start_block_memory, 0xff, __stop_block_memory - __start_block_memory);
     for (finished = 0; !finished;) {
       seed = seed * 1664525 + 1013904223;
