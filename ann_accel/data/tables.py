@@ -3,6 +3,8 @@
 import datetime
 import re
 from collections import Counter
+from collections.abc import Container
+from importlib import import_module
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -12,15 +14,23 @@ import scipy.sparse
 from numpy.typing import NDArray
 from sklearn.utils import check_array
 
-from ann_accel.data.matrices import is_missing
+from ann_accel.data.matrices import column_names, is_missing
 
 Floats = NDArray[np.float64]
 
 FEW_ROWS = 16  # Up to here a table is read as Python objects, which takes far fewer calls.
-_BLANKS = frozenset({"", "?", "na", "n/a", "nan", "nat", "none", "null", "-"})  # among numbers
+_BLANKS = frozenset(
+    {"", "?", "na", "n/a", "#n/a", "nan", "nat", "none", "null", "-"}
+)  # among numbers
 _TRUTHS = {"true": 1.0, "false": 0.0}
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d($|[T ]\d)")
+_DURATIONS = (datetime.timedelta, np.timedelta64)
 _SECOND, _EPOCH = np.timedelta64(1, "s"), datetime.datetime(1970, 1, 1)
+
+
+def as_name(name: Any) -> str | int:
+    """Return a column's name as a file can hold it."""
+    return int(name) if isinstance(name, int | np.integer) else str(name)
 
 
 class Table:
@@ -32,14 +42,16 @@ class Table:
         self._X, is_pandas = X, hasattr(X, "iloc") and X.ndim == 2
         if scipy.sparse.issparse(X):
             raise TypeError(f"{name} is sparse, and a table has to be dense. Use an MLP for it.")
-        if is_pandas or nw.dependencies.is_into_dataframe(X):
-            frame: Any = None if is_pandas else nw.from_native(X, eager_only=True)
-            self._frame = frame
-            self.names = X.columns.tolist() if is_pandas else frame.columns
-            self.shape = X.shape if is_pandas else frame.shape
+        if isinstance(X, dict) or hasattr(type(X), "collect"):
+            raise TypeError(f"{name} is a {type(X).__name__}. Make it a data frame first.")
+        if is_pandas or (hasattr(type(X), "schema") and hasattr(type(X), "columns")):
+            self.names = [as_name(each) for each in column_names(X)]
             if len(set(self.names)) < len(self.names):
                 twice = Counter(self.names).most_common(1)[0][0]
                 raise ValueError(f"{name} has several columns named {twice!r}.")
+            X = import_module("pyarrow").table(X) if type(X).__name__ == "RecordBatch" else X
+            frame: Any = None if is_pandas else nw.from_native(X, eager_only=True)
+            self._frame, self.shape = frame, X.shape
             if not all(self.shape):
                 raise ValueError(f"{name} is empty: it has shape {self.shape}.")
             if self.shape[0] <= FEW_ROWS:
@@ -68,7 +80,11 @@ class Table:
                 series.dt.convert_time_zone("UTC").dt.replace_time_zone(None).to_numpy(), True
             )
         exact = kind.is_float() or kind.is_temporal() or kind.is_integer() or kind == nw.Boolean
-        if exact and not (kind in (nw.Int64, nw.UInt64, nw.Boolean) and series.null_count()):
+        if (
+            exact
+            and kind not in (nw.Int128, nw.UInt128)
+            and not (kind in (nw.Int64, nw.UInt64, nw.Boolean) and series.null_count())
+        ):
             return Column(series.to_numpy())
         return Column(np.fromiter(series.to_list(), object, len(series)))
 
@@ -105,13 +121,19 @@ class Column(NamedTuple):
         present = [item for item, gap in zip(items, gaps.tolist(), strict=True) if not gap]
         return present, np.where(gaps, -1, (~gaps).cumsum() - 1)[codes]
 
-    def numbers(self) -> Floats:
+    def numbers(self, gaps: Container[str] = ()) -> Floats:
+        """`gaps` are words that stand for a missing value."""
         if self.values.dtype.kind in "biuf":
             return self.values.astype(np.float64)
         if self.values.dtype.kind == "m":
             return self.values / _SECOND
         items, codes = self.distinct()
-        return np.array([*map(as_number, items), np.nan])[codes]
+        return np.array([*(np.nan if v in gaps else as_number(v) for v in items), np.nan])[codes]
+
+    def holds_durations(self) -> bool:
+        if self.values.dtype != object:
+            return self.values.dtype.kind == "m"
+        return any(issubclass(kind, _DURATIONS) for kind in set(map(type, self.values)))
 
     def times(self) -> tuple[Floats, bool | None]:
         """Return seconds since 1970, and whether the times have a zone, if there are any times."""
@@ -119,7 +141,7 @@ class Column(NamedTuple):
             seconds = (self.values.astype("M8[us]") - np.datetime64(0, "us")) / _SECOND
             return seconds, None if np.isnan(seconds).all() else self.has_zone
         items, codes = self.distinct()
-        times = [_as_time(item) for item in items]
+        times = [as_time(item) for item in items]
         if len(zones := {time.tzinfo is not None for time in times if time}) > 1:
             raise ValueError("only some of its times have a time zone")
         since = [
@@ -141,16 +163,18 @@ def as_number(value: Any) -> float:
                 )
         except ValueError:
             pass
-    elif isinstance(value, datetime.timedelta | np.timedelta64):
-        return float(np.timedelta64(value) / _SECOND)
+    elif isinstance(value, _DURATIONS):
+        return float(
+            getattr(value, "asm8", np.timedelta64(value)) / _SECOND
+        )  # pandas has nanoseconds.
     elif isinstance(value, datetime.time):
         return value.hour * 3600.0 + value.minute * 60 + value.second
     elif isinstance(value, Number | np.bool_) and not isinstance(value, complex):
-        return float(value)  # type: ignore[arg-type]
+        return float(max(min(value, 1e308), -1e308) if isinstance(value, int) else value)  # type: ignore[arg-type]
     raise ValueError(f"{value!r} is no number")
 
 
-def _as_time(value: Any) -> datetime.datetime | None:
+def as_time(value: Any) -> datetime.datetime | None:
     if isinstance(value, np.datetime64):
         value = value.astype("M8[us]").item()
     if isinstance(value, str) and value.strip().lower() in _BLANKS:
@@ -165,7 +189,11 @@ def _as_time(value: Any) -> datetime.datetime | None:
 
 
 def as_key(value: Any) -> str:
-    """Return a category's name, which is the same for 7, 7.0 and "7"."""
-    if isinstance(value, float | np.floating) and value.is_integer():
-        return str(int(value))
+    """Return a category's name, which is the same for 7, 7.0 and "7", and in any unit of time."""
+    if isinstance(value, _DURATIONS):
+        return f"{as_number(value)} s"
+    if isinstance(value, datetime.date | np.datetime64) and (time := as_time(value)):
+        return (time.astimezone(datetime.UTC) if time.tzinfo else time).isoformat(" ")
+    if isinstance(value, float | np.floating):  # Seven digits are what float32 has.
+        return str(int(value)) if value.is_integer() else f"{value:.7g}"
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)

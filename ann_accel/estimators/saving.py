@@ -40,8 +40,13 @@ def save(model: Any, path: Any) -> None:
     storage.write(path, KIND, _content(model))
 
 
+def _plain(parameter: Any) -> Any:
+    is_pandas = hasattr(parameter, "to_list")
+    return None if callable(parameter) else parameter.to_list() if is_pandas else parameter
+
+
 def _content(model: Any) -> dict[str, Any]:
-    parameters = {name: None if callable(v) else v for name, v in model.get_params(False).items()}
+    parameters = {name: _plain(value) for name, value in model.get_params(False).items()}
     attributes = {name: value for name, value in vars(model).items() if is_fitted_attribute(name)}
     content: dict[str, Any] = {
         "estimator": type(model).__name__,

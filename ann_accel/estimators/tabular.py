@@ -20,7 +20,7 @@ from ann_accel.core.steps import Averaged, Predict, Readout
 from ann_accel.data import statistics
 from ann_accel.data.labels import encode, find_classes
 from ann_accel.data.matrices import check_finite
-from ann_accel.data.tables import Table
+from ann_accel.data.tables import Table, as_name
 from ann_accel.data.targets import as_targets, check_weights
 from ann_accel.estimators.base import BaseModel
 from ann_accel.estimators.calls import Call
@@ -30,6 +30,7 @@ from ann_accel.estimators.progress import Progress
 from ann_accel.estimators.saving import saveable
 from ann_accel.tabular import features
 from ann_accel.tabular.bagging import TRIALS, WIRING, Bagging, Task
+from ann_accel.tabular.folds import originals
 from ann_accel.tabular.recipe import Recipe, recipe_for, within_budget
 from ann_accel.tabular.schema import Schema
 from ann_accel.training import passes
@@ -37,7 +38,7 @@ from ann_accel.training.examples import Examples
 from ann_accel.training.ranks import ALONE
 
 MOST_COLUMNS = 2048  # The fixed layer grows with their square.
-MEAN_TARGETS = 8  # The most classes or outputs whose means become features.
+MEAN_TARGETS = 32  # The most classes or outputs whose means become features.
 # Each of these parameters, unless it is None, replaces an entry of the recipe.
 _OVERRIDES = {
     "n_ensemble": "members",
@@ -152,7 +153,11 @@ class BaseTabular(BaseModel, metaclass=ABCMeta):
         examples, task, recipe = self._learn_features(Table(call.data[0]), *call.data[1:], random)
         shape, chosen = examples.expansion[0].shape, self._overrides()
         recipe = within_budget(recipe, examples.n_rows, shape, len(task.prior), chosen)
-        given = self._validation_set(*call.validation) if call.validates else None
+        given, texts = self._validation_set(*call.validation) if call.validates else (None, [])
+        for index, words in self._schema.strays.items():
+            label = self._schema.label(index)
+            texts.append(f"Column {label} has numbers, so words like {words[:3]} count as missing.")
+        notes: list[Warning] = [*map(UserWarning, texts)]
         bagging = Bagging(examples, given, task, recipe, backend, random)
         networks = recipe.members + (TRIALS if recipe.folds else 0)
         with Progress(self, call, ALONE, recipe.epochs, networks) as progress:
@@ -164,12 +169,11 @@ class BaseTabular(BaseModel, metaclass=ABCMeta):
         self.n_iter_ = len(records[0].losses)
         self.networks_ = [record.parameters for record in records]
         if (len(records), self.n_iter_) == (recipe.members, bagging.recipe.epochs):
-            return []
+            return notes
         cause = "A network diverged" if progress.has_time() else "max_time was reached"
         return [
-            ConvergenceWarning(
-                f"{cause}: {len(records)} networks are kept, of {self.n_iter_} epochs."
-            )
+            *notes,
+            ConvergenceWarning(f"{cause}. Networks kept: {len(records)}. Epochs: {self.n_iter_}."),
         ]
 
     def _learn_features(
@@ -186,23 +190,24 @@ class BaseTabular(BaseModel, metaclass=ABCMeta):
         self._describe_columns(table)
         weight = weight[rows] / weight[rows].mean()
         recipe = recipe_for(len(weight), readings.numbers.shape[1], readings.codes.shape[1])
+        y = self._encoded(y)[rows]
+        task = task._replace(sources=originals(readings, y))
         self._features, X = features.learn(
-            readings, self._schema, task.columns[rows], weight, recipe, random
+            readings, self._schema, task.columns[rows], weight, task.sources, recipe, random
         )
         column = None if weight.min() == weight.max() else weight[:, None]
         return (
-            Examples(X, self._encoded(y)[rows], column, expansion=self._features.expansion),
+            Examples(X, y, column, expansion=self._features.expansion),
             task,
             recipe,
         )
 
-    def _validation_set(self, X: Any, y: Any, weight: Any) -> Examples:
+    def _validation_set(self, X: Any, y: Any, weight: Any) -> tuple[Examples, list[str]]:
         try:
             y, weight = self._targets_of(table := Table(X, "X_val"), y, weight)
-            rows = np.flatnonzero(weight)
-            return Examples(
-                self._matrix(table)[0], self._encoded(y), weight[:, None] / weight.mean()
-            ).subset(rows)
+            matrix, notes = self._matrix(table)
+            examples = Examples(matrix, self._encoded(y), weight[:, None] / weight.mean())
+            return examples.subset(np.flatnonzero(weight)), [f"In X_val: {note}" for note in notes]
         except ValueError as error:
             raise ValueError(f"In the validation set: {error}") from error
 
@@ -229,7 +234,7 @@ class BaseTabular(BaseModel, metaclass=ABCMeta):
                     f"categorical_features marks {len(listed)} columns, but X has {width}."
                 )
             return np.flatnonzero(listed).tolist()
-        for item in listed:
+        for item in (listed := [as_name(item) for item in listed]):
             if item not in names and not (isinstance(item, Integral) and 0 <= int(item) < width):
                 raise ValueError(f"categorical_features has {item!r}, which is no column of X.")
         return [names.index(item) if item in names else int(item) for item in listed]
@@ -325,7 +330,10 @@ class TabularRegressor(RegressorMixin, BaseTabular):
         return tags
 
     def _task(self, y: Any, weight: Any) -> Task:
-        moments = statistics.moments(as_targets(y), np.arange(len(y)), weight)
+        with np.errstate(over="ignore", invalid="ignore"):
+            moments = statistics.moments(as_targets(y), np.arange(len(y)), weight)
+        if not np.isfinite(moments.squares).all():
+            raise ValueError("y is too large to square. Scale it down.")
         self.target_mean_, self.target_scale_ = moments.mean, moments.scale()
         return Task(LOSSES["squared_error"], 0 * moments.mean, self._encoded(y)[:, :MEAN_TARGETS])
 

@@ -2,6 +2,6 @@
 
 `schema` finds each column's kind, and reads any later table the same way. `features` turns those
 readings into a compact matrix, and lays out the fixed layer that expands it batch by batch.
-`recipe` holds the sizes and rates, `bagging` trains the networks, and `relevance` weighs the
-columns.
+`recipe` holds the sizes and rates, `folds` deals out the rows, `bagging` trains the networks, and
+`relevance` weighs the columns.
 """

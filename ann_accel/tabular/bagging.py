@@ -14,6 +14,7 @@ from ann_accel.core.losses import Loss
 from ann_accel.core.multilayer import Multilayer
 from ann_accel.core.readouts import largest
 from ann_accel.tabular import relevance
+from ann_accel.tabular.folds import dealt
 from ann_accel.tabular.recipe import FEWEST_EPOCHS, Recipe
 from ann_accel.training.descent import Descent
 from ann_accel.training.epochs import Settings
@@ -38,18 +39,7 @@ class Task(NamedTuple):
     loss: Loss
     prior: Any  # the best constant logits
     columns: Any  # numbers that stand for the targets, for taking their means
-
-
-def _folds(strata: Any, n_rows: int, count: int, random: np.random.RandomState) -> Any:
-    """Deal the rows out in turn, class by class. The only row of a class is never held out."""
-    order = random.permutation(n_rows)
-    if strata is not None:
-        order = order[np.argsort(strata[order], kind="stable")]
-    folds = np.empty(n_rows, np.int64)
-    folds[order] = np.arange(n_rows) % count
-    if strata is not None:
-        folds[np.bincount(strata)[strata] == 1] = -1
-    return folds
+    sources: Any = None  # the row that each is a copy of
 
 
 def _score(records: list[Record]) -> float:
@@ -74,7 +64,7 @@ class Bagging:
         self._first_expansion = examples.expansion
         if recipe.folds and not given:
             strata = examples.y[:, 0] if task.loss.logarithmic else None
-            self._folds = _folds(strata, examples.n_rows, recipe.folds, random)
+            self._folds = dealt(task.sources, strata, recipe.folds, random)
 
     def run(self, watchers: list[Any], chosen: dict[str, Any]) -> tuple[list[Record], Any]:
         """Return the networks and their fixed layer. The first watchers are the trials'.

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from ann_accel.core.inputs import Expansion, expanded
 from ann_accel.data import statistics
+from ann_accel.tabular.folds import dealt
 from ann_accel.tabular.recipe import Recipe
 from ann_accel.tabular.schema import Readings, Schema
 
@@ -24,12 +25,13 @@ Floats = NDArray[np.float64]
 MEAN_FOLDS = 10  # A training row's target means come from the other folds, or they would leak.
 PRIOR_ROWS = 10.0  # of the overall mean, that a value's own mean is shrunk with
 FEW_CATEGORIES = 12  # need no means, since each has its peak
-REPEATS = 10  # Numbers may be codes if the average value occurs so often.
+REPEATS = 4  # Numbers may be codes if the average value occurs so often.
 # A mean is kept if it explains the targets beyond chance, and for numbers, this share of them.
 SIGMAS, LEAST_SHARE = 3.0, 0.003
 MEAN_BINS = 4
 LINE_SPREAD, RAMPS_HEIGHT = 0.5, 1.4  # of a column's straight line, and of all its ramps together
 TAILS = 0.002  # at each end, where the line goes flat
+LARGEST, NARROWEST = 1e15, 1e-15  # of a scaled value and of a ramp, so that float32 cannot overflow
 SAMPLED_ROWS = 4096  # that the units are centred on
 
 
@@ -64,8 +66,10 @@ class Features:
         numbers, gaps = readings.numbers, np.isnan(readings.numbers)
         scaled = np.maximum(numbers, self.lowest)
         np.minimum(scaled, self.highest, out=scaled)
-        scaled -= self.middle
-        scaled /= self.spread
+        with np.errstate(over="ignore"):
+            scaled -= self.middle
+            scaled /= self.spread
+        np.maximum(np.minimum(scaled, LARGEST, out=scaled), -LARGEST, out=scaled)
         scaled[gaps] = 0.0
         ranks = [rank[codes] for rank, codes in zip(self.ranks, readings.codes.T, strict=True)]
         if means is None:
@@ -102,19 +106,24 @@ def learn(
     schema: Schema,
     targets: Any,
     weight: Floats,
+    sources: NDArray[np.int64],
     recipe: Recipe,
     random: np.random.RandomState,
 ) -> tuple[Features, NDArray[Any]]:
-    """Return the features, and the training rows' matrix. The weights have a mean of one."""
+    """Return the features, and the training rows' matrix. The weights have a mean of one.
+
+    `sources` has the row that each is a copy of.
+    """
     (n_rows, n_numbers), ranges = readings.numbers.shape, schema.ranges
     quartiles, repeated = np.empty((3, n_numbers)), {}
     for j in range(n_numbers):
         values, mass = _histogram(readings.numbers[:, j].clip(*ranges[:, j]), weight)
-        quartiles[:, j] = _quantiles(values, mass, (0.25, 0.5, 0.75))
+        # Each value counts once, or a common placeholder would cost the others their digits.
+        quartiles[:, j] = values[np.array([1, 2, 3]) * (len(values) - 1) // 4]
         if recipe.bins < len(values) <= n_rows / REPEATS:
             repeated[j] = _knots(values, mass, recipe.bins)
     low, middle, high = quartiles
-    spread = np.where(high > low, high - low, (ranges[1] - ranges[0]) / 2)
+    spread = np.where(high > low, high / 2 - low / 2, ranges[1] / 2 - ranges[0] / 2)
     gappy = np.flatnonzero(np.isnan(readings.numbers).any(axis=0))
     sizes = [len(names) for names in schema.categories]
     ranks = [_ranks(readings.codes[:, j], size, weight, recipe) for j, size in enumerate(sizes)]
@@ -123,7 +132,8 @@ def learn(
     )
 
     many = [n_numbers + j for j, size in enumerate(sizes) if size > FEW_CATEGORIES]
-    means, own_means = _Means(targets, weight, random.randint(2**31 - 1)), []
+    own_draws = np.random.RandomState(random.randint(2**31 - 1))
+    means, own_means = _Means(targets, weight, dealt(sources, None, MEAN_FOLDS, own_draws)), []
     for column in [*repeated, *many] if recipe.takes_means else ():
         values, places = np.unique(keys := _keys(readings, column), return_inverse=True)
         if column < n_numbers:
@@ -155,12 +165,10 @@ class _Means:
     training row's own entries, which come from the other folds.
     """
 
-    def __init__(self, targets: Any, weight: Floats, seed: int) -> None:
+    def __init__(self, targets: Any, weight: Floats, folds: NDArray[np.int64]) -> None:
         moments = statistics.moments(targets, np.arange(len(weight)), weight)
         self._targets, self._weight = (targets - moments.mean) / moments.scale(), weight[:, None]
-        self._folds = np.array_split(
-            np.random.default_rng(seed).permutation(len(weight)), MEAN_FOLDS
-        )
+        self._folds = [np.flatnonzero(folds == fold) for fold in range(MEAN_FOLDS)]
 
     def _of(self, places: NDArray[Any], targets: Floats) -> tuple[Floats, Floats]:
         """The first column is a value's weight on a logarithmic scale, and the rest its means."""
@@ -234,7 +242,8 @@ def _knots(values: Floats, mass: Floats, bins: int) -> Floats:
 
 
 def _ramp(column: int, low: float, high: float, gain: float) -> Unit:
-    return Unit(column, 1 / (high - low), -low / (high - low), False, gain)
+    slope = 1 / max(high - low, NARROWEST)
+    return Unit(column, slope, -low * slope, False, gain)
 
 
 def _expansion(units: list[Unit], X: NDArray[Any], weight: Floats) -> tuple[NDArray[Any], ...]:

@@ -16,7 +16,7 @@ FEWEST_EPOCHS, AMPLE_EPOCHS, FEWEST_MEMBERS = 3, 24, 2
 
 class Recipe(NamedTuple):
     bins: int = 32  # for each column of numbers
-    peaks: int = 64  # for each categorical column
+    peaks: int = 256  # for each categorical column
     fewest_rows: int = 5  # that a category needs for a peak
     takes_means: bool = True
     dtype: Any = np.float32

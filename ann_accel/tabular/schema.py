@@ -1,21 +1,25 @@
 """What each column of a table is, and the reading of later tables as if they were the first."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from numbers import Number
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ann_accel.data.tables import Column, Table, as_key, as_number
+from ann_accel.data.tables import Column, Table, as_key, as_number, as_time
 
 MISSING, UNSEEN = -1, -2  # codes that are no category's
 DAY = 86_400
+_CODE = re.compile(r"0\d+")  # A leading zero tells a code from a number.
 # A value is far out once it is this many times the training range beyond either end.
 FAR = 1.0
+STRAY_SHARE, MANY_NUMBERS = 0.05, 20  # Among so many distinct numbers, so few words are gaps.
 NAMED_VALUES = 3  # in a warning
 
 
@@ -49,6 +53,8 @@ class Schema:
     categorical: list[int] = field(default_factory=list)
     zones: list[bool] = field(default_factory=list)  # for each temporal column
     categories: list[list[str]] = field(default_factory=list)  # for each categorical one, sorted
+    durations: list[int] = field(default_factory=list)  # among the numeric columns
+    strays: dict[int, list[str]] = field(default_factory=dict)  # words among a column's numbers
     ranges: Any = None  # the least and the greatest of each column of numbers
 
     @classmethod
@@ -65,8 +71,7 @@ class Schema:
                     index, column, index in categorical or table.is_categorical(index), found
                 )
         readings = _joined(found["numbers"] + found["times"], found["codes"], len(column.values))
-        finite = (column[np.isfinite(column)] for column in readings.numbers.T)
-        ends = [(column.min(), column.max()) if len(column) else (0, 0) for column in finite]
+        ends = [_range(column) for column in readings.numbers.T]
         schema.ranges = np.array(ends, np.float64).reshape(-1, 2).T
         return schema, readings
 
@@ -74,14 +79,18 @@ class Schema:
         self, index: int, column: Column, is_category: bool, found: dict[str, list[Any]]
     ) -> None:
         if not is_category:
-            with suppress(ValueError):
-                if _varies(numbers := column.numbers()) and not _has_leading_zeros(column):
+            numbers, strays = _as_numbers(column)
+            if numbers is not None:
+                if _varies(numbers):
                     self.numeric.append(index)
+                    self.durations += [index] if column.holds_durations() else []
+                    self.strays |= {index: strays} if strays else {}
                     found["numbers"].append(numbers)
-                if not _has_leading_zeros(column):
-                    return
+                return
             with suppress(ValueError):
                 seconds, zone = column.times()
+                if zone is None:
+                    raise ValueError("It has no times.")
                 if _varies(seconds):
                     self.temporal.append(index)
                     self.zones.append(bool(zone))
@@ -162,14 +171,21 @@ class Schema:
         return np.where(is_part, [[-math.inf], [math.inf]], limits)
 
     def _numbers(self, table: Table, places: list[int]) -> list[Any]:
-        if table.cells is not None:
+        if table.cells is not None and not self.durations:
             block = table.cells[:, places]
             if block.dtype.kind in "biuf" or set(map(type, block.flat)) <= {float, int, bool}:
                 return [block.astype(np.float64)]
         numbers = []
         for index, place in zip(self.numeric, places, strict=True):
-            with self._about(index, "numbers"):
-                numbers.append(table.column(place).numbers())
+            with self._about(index, "durations" if index in self.durations else "numbers"):
+                numbers.append(
+                    own := (column := table.column(place)).numbers(self.strays.get(index, ()))
+                )
+                if (
+                    column.holds_durations() != (index in self.durations)
+                    and not np.isnan(own).all()
+                ):
+                    raise ValueError("it holds the other, and the unit is unknown")
         return numbers
 
     @cached_property
@@ -189,7 +205,7 @@ class Schema:
             if UNSEEN in codes:
                 by_number = _by_number(self.categories[i])
                 codes = [
-                    _match(v, by_number) if c == UNSEEN else c
+                    _match(v, known, by_number) if c == UNSEEN else c
                     for v, c in zip(items, codes, strict=True)
                 ]
         if unseen := [item for item, code in zip(items, codes, strict=True) if code == UNSEEN]:
@@ -212,12 +228,40 @@ def _varies(numbers: NDArray[np.float64]) -> bool:
     return not gaps.all() and bool(gaps.any() or numbers.min() < numbers.max())
 
 
-def _has_leading_zeros(column: Column) -> bool:
-    """Tell codes such as "00501" from numbers."""
-    if column.values.dtype.kind not in "OUT":
-        return False
-    texts = (value for value in set(column.values.tolist()) if isinstance(value, str))
-    return any(text[:1] == "0" and text[1:2].isdigit() for text in texts)
+def _range(column: NDArray[np.float64]) -> tuple[float, float]:
+    """An infinity counts as a value well beyond the others."""
+    finite = column[np.isfinite(column)]
+    low, high = (float(finite.min()), float(finite.max())) if len(finite) else (0.0, 0.0)
+    room = min(high - low, 1e300) or max(abs(high), 1.0)
+    return low - room * (-np.inf in column), high + room * (np.inf in column)
+
+
+def _as_numbers(column: Column) -> tuple[Any, list[str]]:
+    """Return a column's numbers with the few words among them, or None if it holds other things."""
+    kind = column.values.dtype.kind
+    if kind in "bfm" or (kind in "iu" and abs(column.values.astype(np.float64)).max() < 2**53):
+        return column.numbers(), []
+    (items, codes), read, words = column.distinct(), {}, {}
+    for place, item in enumerate(items):
+        try:
+            read[place] = as_number(item)
+        except ValueError:
+            words[place] = item
+        if isinstance(item, str) and _CODE.fullmatch(item):
+            return None, []
+    numbers = {place: number for place, number in read.items() if number == number}
+    long = [place for place, number in numbers.items() if 2**53 <= abs(number) < np.inf]
+    if len({numbers[place] for place in long}) < len(long) or (len(items) > 1 and not numbers):
+        return None, []  # Identifiers that differ beyond a float's digits, or only blank words.
+    if words and not (
+        len(numbers) >= MANY_NUMBERS
+        and all(isinstance(word, str) for word in words.values())
+        and np.isin(codes, list(words)).mean() <= STRAY_SHARE
+    ):
+        return None, []
+    return np.array([numbers.get(place, np.nan) for place in range(len(items) + 1)])[codes], sorted(
+        words.values()
+    )
 
 
 def _by_number(names: list[str]) -> dict[float, list[int]]:
@@ -230,17 +274,19 @@ def _by_number(names: list[str]) -> dict[float, list[int]]:
     return codes
 
 
-def _match(value: Any, by_number: dict[float, list[int]]) -> int:
+def _match(value: Any, known: dict[str, int], by_number: dict[float, list[int]]) -> int:
     """Find the category that a value of another type stands for, as 501 does for "00501"."""
     if isinstance(value, str):
         with suppress(ValueError):
+            if time := as_time(value):
+                return known.get(as_key(time), UNSEEN)
+        with suppress(ValueError):
             codes = by_number.get(as_number(value), [])
-            return codes[0] if len(codes) == 1 and "." in value else UNSEEN
+            return codes[0] if len(codes) == 1 else UNSEEN
         return UNSEEN
-    try:
-        codes = by_number.get(as_number(value), [])
-    except ValueError:
+    if not isinstance(value, Number | np.bool_) or isinstance(value, np.timedelta64):
         return UNSEEN
+    codes = by_number.get(as_number(value), [])
     if len(codes) > 1 or not by_number:
         raise ValueError(
             f"has {value!r}, which {'several' if codes else 'none'} of them could mean"

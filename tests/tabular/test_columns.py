@@ -10,6 +10,7 @@ import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+import ann_accel
 from ann_accel import TabularRegressor
 
 random, N = np.random.default_rng(0), 200
@@ -100,6 +101,8 @@ AMBIGUOUS = {
     "words for numbers": ("size", "large"),
     "a decimal comma": ("size", "1,5"),
     "dates for numbers": ("count", datetime.date(2020, 1, 1)),
+    "numbers for durations": ("wait", 5),
+    "durations for numbers": ("count", pd.Timedelta(days=1)),
     "codes for words": ("city", 2),
     "numbers for dates": ("day", 20200101),
     "day or month first": ("day", "01/02/2020"),
@@ -159,3 +162,44 @@ def test_text_that_is_numbers_or_dates_is_read_so_at_fit(model):
     assert_array_equal(
         TabularRegressor(**QUICK).fit(as_text, Y).predict(FRAME), model.predict(FRAME)
     )
+
+
+def test_a_record_batch_is_matched_by_name(model):
+    batch = pa.RecordBatch.from_pandas(FRAME[FRAME.columns[::-1]])
+    assert_array_equal(model.predict(batch), model.predict(FRAME))
+
+
+CODES = np.arange(N) % 4
+DATES = pd.Timestamp("2020") + pd.to_timedelta(CODES, "D")
+
+
+@pytest.mark.parametrize(
+    ("values", "later", "listed"),
+    [
+        (DATES, DATES.astype("M8[s]"), [0]),
+        (DATES, DATES.astype(str), [0]),
+        (pd.to_timedelta(CODES, "D"), None, [0]),
+        (pd.to_timedelta(CODES * 100, "ns"), None, None),
+        (CODES + 501, [f"00{code + 501}" for code in CODES], [0]),
+        ((CODES / 10).astype("f"), CODES / 10, [0]),
+        (CODES + 2**60, None, None),
+        (np.array(["NA", "None", "-", "?"])[CODES], None, None),
+        (np.array([0, 1e-50, 1, 1e300])[CODES], None, None),
+        (np.array([-999999999, 0.1, 0.2, 0.3])[CODES], None, None),
+    ],
+)
+def test_distinct_values_stay_apart_in_tables_of_any_size(values, later, listed):
+    X, y = pd.DataFrame({DATES[0]: values}), CODES // 2
+    model = TabularRegressor(n_ensemble=1, categorical_features=listed, random_state=0).fit(X, y)
+    X = X if later is None else pd.DataFrame({DATES[0]: later})
+    assert_allclose(model.predict(X), y, atol=0.2)
+    assert_allclose(model.predict(X[:4]), model.predict(X)[:4], atol=1e-5)
+
+
+def test_a_stray_word_among_numbers_is_a_gap(model, tmp_path):
+    stray = FRAME.astype({"size": object})
+    stray.loc[17, "size"] = "unknown"
+    with pytest.warns(UserWarning, match=r"'size'.*\['unknown'\]"):
+        other = TabularRegressor(**QUICK, categorical_features=FRAME.columns[4:5]).fit(stray, Y)
+    other.save(tmp_path / "model")
+    assert_array_equal(ann_accel.load(tmp_path / "model").predict(stray), model.predict(FRAME))

@@ -51,7 +51,7 @@ def test_very_many_categories_need_few_units_and_leak_nothing(random):
         {"categorical_features": [0, 1], "max_iter": 3},
     )
     model = TabularRegressor(**QUICK | options).fit(X[:25_000], y[:25_000])
-    assert len(model.networks_[0][0]) < 100
+    assert len(model.networks_[0][0]) < 600
     score = model.score(X[25_000:], y[25_000:])
     assert (score > 0.07, abs(1 - 2 * model.validation_loss_ - score) < 0.04) == (True, True)
 
@@ -148,3 +148,23 @@ def test_larger_tables_get_fewer_epochs_and_networks():
 @parametrize_with_checks([kind(**QUICK) for kind in (TabularClassifier, TabularRegressor)])
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
+
+
+def test_copies_of_a_row_do_not_flatter_the_validation_loss(random):
+    X = random.normal(size=(300, 5))
+    y = X[:, 0] + random.normal(size=300) > 0
+    assert (
+        TabularClassifier(n_ensemble=2, random_state=0)
+        .fit(X.repeat(4, 0), y.repeat(4))
+        .validation_loss_
+        > 0.4
+    )
+
+
+def test_many_categories_decide_many_classes(random):
+    codes = random.integers(200, size=2000)
+    X = pd.DataFrame({"name": [f"n{code}" for code in codes]})
+    assert (
+        TabularClassifier(n_ensemble=2, random_state=0).fit(X, codes % 30).score(X, codes % 30)
+        > 0.95
+    )
