@@ -119,3 +119,10 @@ def load(library: Library, n_threads: int | None, job: Job) -> Iterator[EagerRun
         runner = EagerRunner(library, job)
         stack.callback(runner.__dict__.clear)  # Frees a card's memory, whoever still holds it.
         yield runner
+
+
+@np.errstate(all="ignore")
+def call(job: Job) -> NDArray[Any]:
+    """Return the output of one step over all of a job's rows, on the host and with no runner."""
+    data = [array.astype(job.state[0].dtype, copy=False) for array in job.data]
+    return job.function(NUMPY.xp, job.state, data, ())[1]

@@ -6,13 +6,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from ann_accel.backends import Backend
+from ann_accel.backends import Backend, eager
 from ann_accel.backends.interface import Runner, StepFunction, Steps
 from ann_accel.core.steps import Accumulate
 from ann_accel.training.batches import consecutive, table
 from ann_accel.training.examples import Examples
 from ann_accel.training.problem import Parameters, Problem, zeros_like
-from ann_accel.training.sizing import PREDICTING, TRAINING, size_job
+from ann_accel.training.sizing import PREDICTING, TRAINING, is_trifling, size_job
 from ann_accel.training.split import Rows
 
 
@@ -54,6 +54,8 @@ def predict(
     resident: bool = False,
 ) -> Any:
     """Return the outputs for all rows: on the host, or left on the device if `resident`."""
+    if rows is None and is_trifling(backend, parameters, examples):
+        return eager.call(examples.job(function, parameters, 0, examples.n_rows))
     loaded = predictor(backend, function, parameters, examples, rows, trained_rows=trained_rows)
     with loaded as (runner, steps):
         return runner.run(steps) if resident else backend.library.download(runner.run(steps))
