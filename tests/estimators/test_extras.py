@@ -1,5 +1,7 @@
 """The options that scikit-learn does not have."""
 
+from unittest import mock
+
 import joblib
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from sklearn import neural_network
 from ann_accel import MLPClassifier, MLPRegressor
 from ann_accel.backends.cpu.team import Team
 from ann_accel.backends.eager import EagerRunner
+from ann_accel.training import sizing
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -66,7 +69,7 @@ def test_precision_can_change_for_a_warm_fit(regressor, toy, distance):
 @pytest.mark.parametrize("jit", [False, True, "auto"])
 def test_jit_decides_how_a_small_job_runs(toy, loads, jit, solver):
     options = {"hidden_layer_sizes": (4,), "max_iter": 5, "random_state": 0}
-    MLPRegressor(jit=jit, solver=solver, **options).fit(toy.X, toy.y).predict(toy.X)
+    MLPRegressor(jit=jit, solver=solver, **options).fit(toy.X, toy.y).predict(toy.X.repeat(5, 0))
     assert [load.compiled for load in loads] == [jit is True] * 2
 
 
@@ -129,3 +132,12 @@ def test_n_threads_limits_blas_during_an_eager_fit_only(digits, monkeypatch):
             pytest.skip("this BLAS has no thread count to set")
         wide(jit=False, n_threads=1).fit(*digits)
         assert (during, threads()) == ({1}, {2})
+
+
+def test_a_tiny_prediction_needs_no_runner_and_has_the_same_bits(toy, loads):
+    model = MLPRegressor(max_iter=1, standardize=True).fit(toy.X, toy.y)
+    loads.clear()
+    direct = model.predict(toy.X)
+    assert loads == []
+    with mock.patch.object(sizing, "TRIFLING_MULTIPLY_ADDS", 0):
+        assert ((model.predict(toy.X) == direct).all(), len(loads)) == (True, 1)

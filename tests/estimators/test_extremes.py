@@ -51,8 +51,8 @@ def test_many_rows_are_predicted_in_chunks(regressor, toy, loads):
 
 
 def test_uint8_features_reach_the_backend_unconverted(regressor, toy, loads):
-    X = np.random.RandomState(0).randint(256, size=(60, 3), dtype=np.uint8)
-    regressor().fit(X, toy.y).predict(X)
+    X = np.random.RandomState(0).randint(256, size=(300, 3), dtype=np.uint8)
+    regressor().fit(X[:60], toy.y).predict(X)
     assert [np.shares_memory(load.job.data[0], X) for load in loads] == [True, True]
 
 
