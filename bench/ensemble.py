@@ -5,9 +5,9 @@ from functools import cache, partial
 
 import jax
 import numpy as np
-from peers import first_weights, jax_epoch
+from jax_peer import epoch_function
 from timing import alternate, speedup
-from workloads import Workload
+from workloads import Workload, first_weights
 
 from ann_accel import MLPClassifier
 
@@ -28,17 +28,17 @@ def fit_singles(work, X, y, members):
 
 
 @cache
-def mapped_epoch():
-    return jax.jit(jax.vmap(jax_epoch("cpu", "float32"), (0, None, None, 0)), donate_argnums=0)
+def mapped_epoch(work):
+    return jax.jit(jax.vmap(epoch_function(work), (0, None, None, 0)), donate_argnums=0)
 
 
 def fit_jax(work, X, y, members):
-    parameters = [np.stack([array] * members) for array in first_weights(work, X.dtype)]
+    parameters = [np.stack([array] * members) for array in first_weights(work)]
     moments, random = [[0 * p for p in parameters] for _ in range(2)], np.random.default_rng(0)
     state, X, y = jax.device_put(((parameters, *moments, np.ones(members, X.dtype)), X, y))
     for _ in range(work.epochs):
         orders = np.array([random.permutation(work.rows) for _ in range(members)], np.int32)
-        state, losses = mapped_epoch()(state, X, y, orders.reshape(members, -1, work.batch))
+        state, losses = mapped_epoch(work)(state, X, y, orders.reshape(members, -1, work.batch))
     return float(losses.mean())
 
 

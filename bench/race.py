@@ -8,7 +8,7 @@ from functools import cache, partial
 import jax
 import numpy as np
 import torch
-from peers import CONTENDERS, PEERS
+from peers import MODELS, PEERS, final_loss, fit_ours
 from timing import alternate, speedup
 from workloads import HEADLINE, workload
 
@@ -23,11 +23,9 @@ def product_rate(device, precision):
     in_torch = torch.from_numpy(a).to(device, torch.bfloat16 if precision == "bfloat16" else None)
     torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
     with jax.enable_x64(precision == "float64"):
-        calls, repeats = (
-            {"torch": lambda: [in_torch @ in_torch for _ in range(repeats)][-1][0, 0].item()},
-            10,
-        )
-        if device == "cpu":
+        repeats = 10
+        calls = {"torch": lambda: [in_torch @ in_torch for _ in range(repeats)][-1][0, 0].item()}
+        if device == "cpu" and precision != "bfloat16":
             in_jax, product = jax.device_put(a, jax.devices("cpu")[0]), jax.jit(jax.numpy.dot)
             calls["numpy"] = lambda: [a @ a for _ in range(repeats)]
             calls["jax"] = lambda: [
@@ -39,9 +37,7 @@ def product_rate(device, precision):
 
 def epochs_for(seconds, work, X, y):
     """Find how many epochs take us this long, set-up aside."""
-    fits = {
-        n: partial(CONTENDERS["ann_accel"], work._replace(epochs=n), X, y, jit=True) for n in (1, 9)
-    }
+    fits = {n: partial(fit_ours, work._replace(epochs=n), X, y, jit=True) for n in (1, 9)}
     times, _ = alternate(fits, 2, settle=False)
     return math.ceil(seconds * 8 / max(times[9].min() - times[1].min(), 1e-3))
 
@@ -52,7 +48,7 @@ def main():
         "networks", nargs="*", help="such as 64-100-10/200 or 64-100-10/200/float64"
     )
     parser.add_argument("--device", choices=HEADLINE, default="cpu")
-    parser.add_argument("--peers", nargs="+", choices=CONTENDERS)
+    parser.add_argument("--peers", nargs="+", choices=MODELS)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=1.3, help="that our fit should take")
     options = parser.parse_args()
@@ -72,9 +68,9 @@ def main():
         work = workload(text, options.device)
         (X, y), rate = work.data(), product_rate(work.device, work.precision)
         work = work._replace(epochs=epochs_for(options.seconds, work, X, y))
-        calls = {n: partial(CONTENDERS[n], work, X, y) for n in ("ann_accel", *options.peers)}
+        calls = {n: partial(final_loss, n, work, X, y) for n in ("ann_accel", *options.peers)}
         for name in options.peers:  # Everyone compiles before the clock starts.
-            CONTENDERS[name](work._replace(epochs=1), X, y)
+            final_loss(name, work._replace(epochs=1), X, y)
         calls["ann_accel"]()
         seconds, losses = alternate(calls, options.rounds, settle=work.device == "cpu")
         ours, ratios = np.median(seconds["ann_accel"]), [speedup(seconds, p) for p in options.peers]

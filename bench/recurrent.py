@@ -6,8 +6,8 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from recurrent_peers import CONTENDERS
-from sequence_data import pollution, vowels
+from recurrent_peers import MODELS
+from sequence_data import pollution, synthetic, vowels
 from sklearn.metrics import root_mean_squared_error
 from timing import alternate, speedup
 
@@ -22,18 +22,11 @@ SYNTHETIC = [
 ]
 
 
-def synthetic(n, shortest, longest, features):
-    random = np.random.default_rng(0)
-    lengths = random.integers(shortest, longest + 1, n)
-    X = [random.standard_normal((length, features), np.float32) for length in lengths]
-    return X, np.array([x[-3:, 0].sum() > 0 for x in X], int)
-
-
 def race(name, train, test, *settings):
-    calls = {who: partial(fit, *train, *settings) for who, fit in CONTENDERS.items()}
+    calls = {who: partial(make(*settings).fit, *train) for who, make in MODELS.items()}
     alternate(calls, 1)
-    seconds, predictors = alternate(calls, 5)
-    scores = ", ".join(f"{np.mean(f(test[0]) == test[1]):.1%}" for f in predictors.values())
+    seconds, models = alternate(calls, 5)
+    scores = ", ".join(f"{np.mean(m.predict(test[0]) == test[1]):.1%}" for m in models.values())
     ratios = " | ".join(f"{speedup(seconds, peer):.1f}x" for peer in ("torch", "jax"))
     print(f"| {name} | {np.median(seconds['ann_accel']):.3f} s | {ratios} | {scores} |", flush=True)
 

@@ -1,13 +1,15 @@
 """One Elman classifier in each library: tanh, Adam, an L2 term, clipping, and a shuffle an epoch.
 
-Each function takes a list of standardised sequences, trains from new weights, and returns a
-function that classifies another such list.
+Each is made from (units, batch, epochs), and takes lists of standardised sequences.
 """
 
-from functools import cache, partial
+from functools import partial
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from peers import jax_adam
+import torch
+from jax_peer import adam
 from workloads import ALPHA, RATE
 
 import ann_accel
@@ -22,85 +24,104 @@ def padded(X):
     return block, lengths
 
 
-def fit_ours(X, y, units, batch, epochs):
+def ours(units, batch, epochs, **extras):
     settings = {"batch_size": batch, "max_iter": epochs, "n_iter_no_change": epochs}
-    return ann_accel.RNNClassifier((units,), random_state=0, **settings).fit(X, y).predict
+    return ann_accel.RNNClassifier((units,), random_state=0, **settings, **extras)
 
 
-def fit_torch(X, y, units, batch, epochs):
+class TorchElman:
     """Each batch is padded to its own longest sequence, which is faster than packing it."""
-    import torch
 
-    torch.manual_seed(0)
-    rnn = torch.nn.RNN(X[0].shape[1], units, batch_first=True)
-    head = torch.nn.Linear(units, y.max() + 1)
-    parameters = [*rnn.parameters(), *head.parameters()]
-    optimizer = torch.optim.Adam(parameters, RATE, weight_decay=ALPHA / batch, fused=True)
+    def __init__(self, units, batch, epochs):
+        self.units, self.batch, self.epochs = units, batch, epochs
 
-    def logits(block, lengths):
-        return head(rnn(block[:, : lengths.max()])[0][torch.arange(len(block)), lengths - 1])
+    def _logits(self, block, lengths):
+        states, _ = self.rnn(block[:, : lengths.max()])
+        return self.head(states[torch.arange(len(block)), lengths - 1])
 
-    block, lengths, y = map(torch.from_numpy, (*padded(X), y))
-    for _ in range(epochs):
-        for rows in torch.randperm(len(y)).split(batch):
-            optimizer.zero_grad()
-            torch.nn.functional.cross_entropy(
-                logits(block[rows], lengths[rows]), y[rows]
-            ).backward()
-            torch.nn.utils.clip_grad_norm_(parameters, CLIP, foreach=True)
-            optimizer.step()
-    return lambda X: logits(*map(torch.from_numpy, padded(X))).argmax(1).numpy()
+    def fit(self, X, y):
+        torch.manual_seed(0)
+        self.rnn = torch.nn.RNN(X[0].shape[1], self.units, batch_first=True)
+        self.head = torch.nn.Linear(self.units, y.max() + 1)
+        self.parameters = [*self.rnn.parameters(), *self.head.parameters()]
+        decay = ALPHA / self.batch
+        self.optimizer = torch.optim.Adam(self.parameters, RATE, weight_decay=decay, fused=True)
+        return self.partial_fit(X, y, self.epochs)
 
+    def partial_fit(self, X, y, epochs=1):
+        block, lengths, y = map(torch.from_numpy, (*padded(X), y))
+        for _ in range(epochs):
+            for rows in torch.randperm(len(y)).split(self.batch):
+                self.optimizer.zero_grad()
+                logits = self._logits(block[rows], lengths[rows])
+                torch.nn.functional.cross_entropy(logits, y[rows]).backward()
+                torch.nn.utils.clip_grad_norm_(self.parameters, CLIP, foreach=True)
+                self.optimizer.step()
+        return self
 
-@cache
-def jax_functions():
-    import jax
-    import jax.numpy as jnp
-
-    def logits(parameters, block, lengths):
-        weights, bias, feedback, head, head_bias = parameters
-
-        def step(state, now):
-            drive, running = now
-            return jnp.where(running[:, None], jnp.tanh(drive + state @ feedback), state), None
-
-        running = jnp.arange(block.shape[1])[:, None] < lengths
-        start = jnp.zeros((len(block), len(bias)))
-        state, _ = jax.lax.scan(step, start, (block.swapaxes(0, 1) @ weights + bias, running))
-        return state @ head + head_bias
-
-    def cost(parameters, block, lengths, y):
-        log_p = jax.nn.log_softmax(logits(parameters, block, lengths))
-        penalty = 0.5 * ALPHA * sum(jnp.sum(w * w) for w in parameters if w.ndim == 2)
-        return (penalty - jnp.sum(log_p * jax.nn.one_hot(y, log_p.shape[1]))) / len(y)
-
-    def update(data, state, rows):
-        gradient = jax.grad(cost)(state[0], *(array[rows] for array in data))
-        factor = CLIP / jnp.maximum(jnp.sqrt(sum(jnp.sum(g * g) for g in gradient)), CLIP)
-        return jax_adam(state, [factor * g for g in gradient]), None
-
-    def epoch(state, data, batches, rest):
-        state, _ = jax.lax.scan(partial(update, data), state, batches)
-        return update(data, state, rest)[0] if len(rest) else state
-
-    return jax.jit(epoch, donate_argnums=0), jax.jit(logits)
+    @torch.inference_mode()
+    def predict(self, X):
+        return self._logits(*map(torch.from_numpy, padded(X))).argmax(1).numpy()
 
 
-def fit_jax(X, y, units, batch, epochs):
-    import jax
+@jax.jit
+def jax_logits(parameters, block, lengths):
+    weights, bias, feedback, head, head_bias = parameters
 
-    (epoch, logits), random = jax_functions(), np.random.default_rng(0)
-    shapes = [(X[0].shape[1], units), units, (units, units), (units, y.max() + 1), y.max() + 1]
-    first = [random.uniform(-1, 1, shape).astype(np.float32) / units**0.5 for shape in shapes]
-    moments = [[np.zeros_like(array) for array in first] for _ in range(2)]
-    state, data = jax.device_put(((first, *moments, np.float32(1)), (*padded(X), y)))
-    for _ in range(epochs):
-        whole, rest = np.split(
-            random.permutation(len(y)).astype(np.int32), [len(y) // batch * batch]
-        )
-        state = epoch(state, data, whole.reshape(-1, batch), rest)
-    parameters = jax.block_until_ready(state[0])
-    return lambda X: np.asarray(logits(parameters, *padded(X))).argmax(1)
+    def step(state, now):
+        drive, running = now
+        return jnp.where(running[:, None], jnp.tanh(drive + state @ feedback), state), None
+
+    running = jnp.arange(block.shape[1])[:, None] < lengths
+    start = jnp.zeros((len(block), len(bias)))
+    state, _ = jax.lax.scan(step, start, (block.swapaxes(0, 1) @ weights + bias, running))
+    return state @ head + head_bias
 
 
-CONTENDERS = {"ann_accel": fit_ours, "torch": fit_torch, "jax": fit_jax}
+def jax_cost(parameters, block, lengths, y):
+    log_p = jax.nn.log_softmax(jax_logits(parameters, block, lengths))
+    penalty = 0.5 * ALPHA * sum(jnp.sum(w * w) for w in parameters if w.ndim == 2)
+    return (penalty - jnp.sum(log_p * jax.nn.one_hot(y, log_p.shape[1]))) / len(y)
+
+
+def jax_update(data, state, rows):
+    gradient = jax.grad(jax_cost)(state[0], *(array[rows] for array in data))
+    factor = CLIP / jnp.maximum(jnp.sqrt(sum(jnp.sum(g * g) for g in gradient)), CLIP)
+    return adam(state, [factor * g for g in gradient]), None
+
+
+@partial(jax.jit, donate_argnums=0)
+def jax_epoch(state, data, batches, rest):
+    if len(batches):
+        state, _ = jax.lax.scan(partial(jax_update, data), state, batches)
+    return jax_update(data, state, rest)[0] if len(rest) else state
+
+
+class JaxElman:
+    """All sequences are padded to one length, and an epoch is a `scan` of `scan`s."""
+
+    def __init__(self, units, batch, epochs):
+        self.units, self.batch, self.epochs = units, batch, epochs
+
+    def fit(self, X, y):
+        units, classes, self.random = self.units, y.max() + 1, np.random.default_rng(0)
+        shapes = [(X[0].shape[1], units), units, (units, units), (units, classes), classes]
+        first = [self.random.uniform(-1, 1, s).astype(np.float32) / units**0.5 for s in shapes]
+        moments = [[np.zeros_like(array) for array in first] for _ in range(2)]
+        self.state = jax.device_put((first, *moments, np.float32(1)))
+        return self.partial_fit(X, y, self.epochs)
+
+    def partial_fit(self, X, y, epochs=1):
+        data = jax.device_put((*padded(X), y))
+        for _ in range(epochs):
+            order = self.random.permutation(len(y)).astype(np.int32)
+            whole, rest = np.split(order, [len(y) // self.batch * self.batch])
+            self.state = jax_epoch(self.state, data, whole.reshape(-1, self.batch), rest)
+        jax.block_until_ready(self.state)
+        return self
+
+    def predict(self, X):
+        return np.asarray(jax_logits(self.state[0], *padded(X))).argmax(1)
+
+
+MODELS = {"ann_accel": ours, "torch": TorchElman, "jax": JaxElman}

@@ -1,4 +1,4 @@
-"""The two real sequence sets, from a folder that holds their files. Both are from UCI.
+"""Synthetic sequences, and two real sets from a folder that holds their files. Both are from UCI.
 
 JapaneseVowels is by Kudo, Toyama and Shimbo, and beijing_pm25 by Liang and others.
 """
@@ -10,6 +10,13 @@ import pandas as pd
 from numpy.lib.stride_tricks import sliding_window_view
 
 WEATHER = ["pm2.5", "DEWP", "TEMP", "PRES", "Iws", "Is", "Ir"]
+
+
+def synthetic(n, shortest, longest, features):
+    random = np.random.default_rng(0)
+    lengths = random.integers(shortest, longest + 1, n)
+    X = [random.standard_normal((length, features), np.float32) for length in lengths]
+    return X, np.array([x[-3:, 0].sum() > 0 for x in X], int)
 
 
 def vowels(folder, part):

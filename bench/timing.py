@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 
-SETTLE_SECONDS = 0.3  # The last contender's idle threads spin for a while before they sleep.
+SETTLE_SECONDS = 0.15  # The last contender's idle threads spin for a while before they sleep.
 
 
 def alternate(calls, rounds, settle=True):

@@ -1,10 +1,11 @@
 """The networks that the benchmarks train, and data to train them on."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-RATE, ALPHA = 1e-3, 1e-4  # scikit-learn's defaults, which every contender uses
+RATE, ALPHA, MOMENTUM = 1e-3, 1e-4, 0.9  # scikit-learn's defaults, which every contender uses
 
 
 class Workload(NamedTuple):
@@ -14,11 +15,24 @@ class Workload(NamedTuple):
     epochs: int
     precision: str = "float32"
     device: str = "cpu"
+    activation: str = "relu"
+    solver: str = "adam"
+    regression: bool = False
 
     def __str__(self):
         return f"{'-'.join(map(str, self.layers))}/{self.batch}/{self.precision}".removesuffix(
             "/float32"
         )
+
+    @property
+    def dtype(self):
+        return np.dtype("d" if self.precision == "float64" else "f")
+
+    @property
+    def sizes(self):
+        """The layers as they are built: two classes share one logistic output."""
+        is_binary = self.layers[-1] == 2 and not self.regression
+        return (*self.layers[:-1], 1) if is_binary else self.layers
 
     @property
     def flops(self):
@@ -27,12 +41,29 @@ class Workload(NamedTuple):
         return 2 * int(3 * weights.sum() - weights[0]) * self.rows * self.epochs
 
     def data(self):
-        """Return classes that a small random network assigns, with noise."""
-        random, dtype = np.random.default_rng(0), "d" if self.precision == "float64" else "f"
-        X = random.standard_normal((self.rows, self.layers[0]), dtype=dtype)
+        """Return the classes or numbers that a small random network assigns, with noise."""
+        random = np.random.default_rng(0)
+        X = random.standard_normal((self.rows, self.layers[0]), dtype=self.dtype)
         hidden = np.tanh(X @ random.normal(0, self.layers[0] ** -0.5, (self.layers[0], 32)))
         logits = hidden @ random.standard_normal((32, self.layers[-1]))
-        return X, (logits + random.gumbel(size=logits.shape)).argmax(axis=1)
+        noisy = logits + random.gumbel(size=logits.shape)
+        if self.regression:
+            return X, (noisy / noisy.std()).astype(self.dtype).squeeze()
+        return X, noisy.argmax(axis=1)
+
+
+def first_weights(work):
+    random = np.random.RandomState(0)
+    return [
+        (random.uniform(-1, 1, shape) * np.sqrt(6 / (fan_in + fan_out))).astype(work.dtype)
+        for fan_in, fan_out in pairwise(work.sizes)
+        for shape in ((fan_in, fan_out), (fan_out,))
+    ]
+
+
+def plain(X):
+    """Return X as the dense array that PyTorch, JAX and ONNX Runtime need."""
+    return X.toarray() if hasattr(X, "toarray") else np.ascontiguousarray(X)
 
 
 def workload(text, device="cpu"):
