@@ -14,7 +14,7 @@ from ann_accel.backends.convoy import Convoy
 from ann_accel.backends.cuda import device
 from ann_accel.backends.interface import Loader
 
-# Each precision's dtype. The last two let a GPU's large products round their operands further.
+# Each precision's dtype. The last two let large compiled products round their operands further.
 PRECISIONS = {"float64": "float64", "float32": "float32", "tf32": "float32", "bfloat16": "float32"}
 
 
@@ -57,7 +57,7 @@ class Backend(NamedTuple):
         if self.name == "cpu":
             from ann_accel.backends.cpu import runner as cpu
 
-            return partial(cpu.load, self.n_threads)
+            return partial(cpu.load, self.n_threads, precision=self.precision)
         from ann_accel.backends.cuda import runner as cuda
 
         return partial(cuda.load, self.library, self.precision, self.convoy)
@@ -88,7 +88,7 @@ def select(
             raise BackendUnavailableError(
                 'jit=True needs llvmlite: pip install llvmlite, or use jit="auto".'
             )
-        return Backend("cpu", eager.NUMPY, jit, n_threads and int(n_threads))
+        return Backend("cpu", eager.NUMPY, jit, n_threads and int(n_threads), precision)
     if obstacle := _cuda_obstacle(card):
         raise BackendUnavailableError(
             f'backend="{name}" cannot run: {obstacle} To use the CPU instead, pass backend="cpu", '

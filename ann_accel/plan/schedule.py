@@ -78,6 +78,19 @@ class Plan:
         """Whether the rows are sequences."""
         return any(kernel.sweep for kernel in self.kernels)
 
+    def read_later(self, ignoring: Sequence[Node]) -> frozenset[Node]:
+        """Return what stays `shared` if these readers, in a plan with no scan, take copies."""
+        if not ignoring:
+            return self.shared
+        stages = [[n for g in stage for k in g.kernels for n in k.nodes] for stage in self.stages]
+        stage_of = {node: number for number, nodes in enumerate(stages) for node in nodes}
+        return frozenset(
+            arg
+            for node in stage_of.keys() - ignoring
+            for arg in node.args
+            if arg in self.shared and stage_of[arg] < stage_of[node]
+        )
+
 
 class _Place(NamedTuple):
     stage: int

@@ -5,8 +5,17 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from ann_accel.backends.cpu.emit import INT, POINTER, Function, Index, Pointer, Value, type_of
-from ann_accel.backends.cpu.layout import Buffer, Layout
+from ann_accel.backends.cpu.emit import (
+    INT,
+    INT32,
+    POINTER,
+    Function,
+    Index,
+    Pointer,
+    Value,
+    type_of,
+)
+from ann_accel.backends.cpu.layout import Buffer, Columns, Layout
 from ann_accel.backends.sequences import Timetable
 
 # The slots that change with every native call. They come first, in this order.
@@ -61,6 +70,11 @@ class View(NamedTuple):
     def at(self, row: Index, panel: Index = 0, offset: Index = 0) -> Pointer:
         return self.origin + panel * self.panel_stride + row * self.row_stride + offset
 
+    def cell(self, columns: Columns, row: Index, column: Index) -> Pointer:
+        if columns.panels == 1 or self.panel_stride == columns.panel_width:
+            return self.at(row, 0, column)
+        return self.at(row, column // columns.panel_width, column % columns.panel_width)
+
 
 class Frame:
     def __init__(self, emit: Function, layout: Layout, slots: Slots, step: Index) -> None:
@@ -92,12 +106,20 @@ class Frame:
         """Return the number of the step's time steps before this time."""
         return (self.array("offsets", INT) + self.of_step("marks") + time).load()
 
+    def column_numbers(self, first: Index) -> Value:
+        """Return the numbers of the columns in the vector that starts at this one."""
+        count = self.layout.lanes
+        lanes = self.emit.value(list(range(count)), ir.VectorType(INT32, count))
+        if isinstance(first, int):
+            return lanes + first
+        return lanes + first.convert("trunc", INT32).splat(count)
+
     def view(self, buffer: Buffer, first_row: Index = 0) -> View:
         origin = self.array(buffer, self.real)
         if not buffer.private:
             origin += first_row * buffer.row_stride
-        heights = (
-            {buffer.height: self.integer(("height", buffer.height))} if buffer.height < 0 else {}
-        )
+        heights = {}
+        if buffer.height < 0:
+            heights[buffer.height] = self.integer(("height", buffer.height))
         stride = 0 if buffer.columns.panels == 1 else buffer.panel_stride(heights)
         return View(origin, buffer.row_stride, stride)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ann_accel.backends.compiled import ceil_divide
-from ann_accel.plan.graph import PRODUCTS, STEPS, Node, Shape
+from ann_accel.plan.graph import PRODUCTS, ROWS, STEPS, Node, Shape
 from ann_accel.plan.schedule import Group, Plan
 
 LINE_BYTES = 64
@@ -77,23 +77,25 @@ class Buffer(NamedTuple):
 class Layout:
     """The buffers and tiles of one plan. They depend on shapes alone, never on the workers."""
 
-    def __init__(self, plan: Plan, dtype: np.dtype[Any], vector_bytes: int, shards: int) -> None:
+    def __init__(
+        self, plan: Plan, dtype: np.dtype[Any], vector_bytes: int, shards: int, may_round: bool
+    ) -> None:
         self.plan, self.dtype, self.shards = plan, dtype, shards
         self.lanes = vector_bytes // dtype.itemsize
         self._panel_vectors = PANEL_BYTES // vector_bytes
         products = [node for node in plan.nodes if node.op in PRODUCTS]
         weights = {node.args[1] for node in products if node.shape[0] < 0}
-        cached = sum(np.prod(w.shape) for w in weights) * dtype.itemsize <= CACHED_WEIGHT_BYTES
+        cached = sum(math.prod(w.shape) for w in weights) * dtype.itemsize <= CACHED_WEIGHT_BYTES
         self.row_tile = SHARD_ROW_TILE if shards else SMALL_ROW_TILE if cached else LARGE_ROW_TILE
         self._by_panel = {node.args[-1] for node in products}
         self._by_panel -= {node.args[0] for node in products if node.detail == "aTb"}
+        # Whether dense products take bfloat16. In a small network the rounding would cost more.
+        self.rounds = may_round and not (cached or plan.timed)
+        rounded = [node for node in products if self.rounds and not node.is_sparse_product]
+        self._shared = plan.read_later(ignoring=rounded)
 
         self.buffers = {node: self._whole(node, node.shape) for node in plan.state}
-        self.transposed = {
-            node.args[1]: self._whole(("transposed", node.args[1]), node.args[1].shape[::-1])
-            for node in products
-            if node.detail == "abT"
-        }
+        self._add_copies(products, rounded)
         for node in plan.nodes:
             if node.op == "store_state":
                 self.buffers[node] = self.buffers[plan.state[node.detail]]
@@ -104,6 +106,35 @@ class Layout:
         self._overwritten: set[Node] = set()
         for node in products:
             self._overwrite_in_place(node)
+
+    def _add_copies(self, products: list[Node], rounded: list[Node]) -> None:
+        self.transposed: dict[Node, Buffer] = {}
+        for weights in (node.args[1] for node in products if node.detail == "abT"):
+            height = ceil_divide(weights.shape[1], 2 if self.rounds else 1)
+            self.transposed[weights] = self._whole(
+                ("transposed", weights), (height, weights.shape[0])
+            )
+
+        self.paired: dict[Node, Buffer] = {}  # with a row of bfloat16 pairs for each two rows
+        for node in rounded:
+            if node.detail == "ab":
+                height, width = (weights := node.args[1]).shape
+                self.paired[weights] = self._whole(
+                    ("paired", weights), (ceil_divide(height, 2), width)
+                )
+            elif not node.by_row:
+                for arg in node.args:
+                    columns, by_panel = self.columns(arg.shape[1]), arg in self._by_panel
+                    self.paired[arg] = Buffer(("paired", arg), columns, ROWS, by_panel)
+
+        widest = max((node.args[0].shape[1] for node in rounded if node.by_row), default=1)
+        columns = self.columns(ceil_divide(widest, 2))
+        self.scratch = Buffer("scratch", columns, self.row_tile, by_panel=False, private=True)
+
+    @cached_property
+    def all_buffers(self) -> list[Buffer]:
+        copies = [*self.transposed.values(), *self.paired.values(), self.scratch]
+        return list(dict.fromkeys([*self.buffers.values(), *copies]))
 
     def columns(self, width: int) -> Columns:
         vectors = ceil_divide(width, self.lanes)
@@ -161,7 +192,7 @@ class Layout:
         return Buffer(key, self.columns(shape[1]), height, by_panel=True)
 
     def _temporary(self, node: Node) -> Buffer:
-        columns, shared = self.columns(node.shape[1]), node in self.plan.shared
+        columns, shared = self.columns(node.shape[1]), node in self._shared
         if node.op == "tile_sums":
             tiles = self.blocks(node.shape) * columns.panels
             return Buffer(node, self.columns(self.lanes), tiles, by_panel=True)

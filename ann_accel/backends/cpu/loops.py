@@ -165,11 +165,7 @@ class Loop:
         return known.setdefault(node, value)
 
     def _column_numbers(self, at: Position) -> Value:
-        first = at.panel * self._columns.panel_width + at.offset
-        lanes = self._emit.value(list(range(self._lanes)), ir.VectorType(INT32, self._lanes))
-        if isinstance(first, int):
-            return lanes + first
-        return lanes + first.convert("trunc", INT32).splat(self._lanes)
+        return self._frame.column_numbers(at.panel * self._columns.panel_width + at.offset)
 
     def _without_padding(self, term: Value, at: Position, reduction: Reduction) -> Value:
         if self._columns.width == self._columns.panels * self._columns.panel_width:

@@ -1,11 +1,14 @@
 """Matrix products: register tiles, which are compiled once, and the calls that a plan makes."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
 
+from ann_accel.backends.compiled import ceil_divide
+from ann_accel.backends.cpu import bfloat16, copies
 from ann_accel.backends.cpu.emit import INT, POINTER, Function, Index, Pointer, Value, type_of
 from ann_accel.backends.cpu.frame import Frame, Tile, View
 from ann_accel.backends.cpu.layout import Columns
@@ -35,6 +38,7 @@ def _register_tile(
     b: View,
     c: View,
     add: Value,
+    multiply_add: Callable[[Value, Value, Value], Value],
 ) -> None:
     """Emit c = a @ b, or c += a @ b, for so many rows by so many vectors."""
     height, vectors = shape
@@ -56,16 +60,17 @@ def _register_tile(
             for i, row in enumerate(cells):
                 left = (a_column + offsets[i]).load().splat(lanes)
                 for vector, (_, total) in zip(right, row, strict=True):
-                    total.store(left.multiply_add(vector, total.load()))
+                    total.store(multiply_add(left, vector, total.load()))
             column.store((a_column + a.depth_stride).address)
         run_origin.store((Pointer(run_origin.load(), a.origin.element) + a.run_stride).address)
     for place, total in (cell for row in cells for cell in row):
         place.store(total.load())
 
 
-def strip_module(target: Target, dtype: np.dtype[Any], vectors: int) -> ir.Module:
+def strip_module(target: Target, dtype: np.dtype[Any], vectors: int, rounds: bool) -> ir.Module:
     """Emit the product for any number of rows and one strip of columns."""
     module, real, lanes = ir.Module(), type_of(dtype), target.vector_bytes // dtype.itemsize
+    multiply_add = bfloat16.multiply_add if rounds else Value.multiply_add
     with Function(module, "strip", [POINTER] * 4 + [INT] * 9) as emit:
         a, b, c, successor = (Pointer(address, real) for address in emit.arguments[:4])
         rows, depth, add, b_stride, c_stride, *a_strides = emit.arguments[4:]
@@ -79,14 +84,15 @@ def strip_module(target: Target, dtype: np.dtype[Any], vectors: int) -> ir.Modul
                         (successor + i * c_stride + j * lanes).prefetch(write=True)
                 left = Left(a + row * a_strides[0], *a_strides)
                 right, result = View(b, b_stride, 0), View(c + row * c_stride, c_stride, 0)
-                _register_tile(emit, (height, vectors), lanes, depth, left, right, result, add)
+                shape = height, vectors
+                _register_tile(emit, shape, lanes, depth, left, right, result, add, multiply_add)
                 done.store(row + height)
     return module
 
 
 @cache
-def _strip(target: Target, dtype: np.dtype[Any], vectors: int) -> MachineCode:
-    return MachineCode(target, strip_module(target, dtype, vectors))
+def _strip(target: Target, dtype: np.dtype[Any], vectors: int, rounds: bool) -> MachineCode:
+    return MachineCode(target, strip_module(target, dtype, vectors, rounds))
 
 
 class Product(NamedTuple):
@@ -101,31 +107,41 @@ class Product(NamedTuple):
     successor: View | None = None  # laid out like c, and about to be written in its stead
 
 
-def _product(frame: Frame, node: Node, tile: Tile) -> Product:
-    layout, form = frame.layout, node.detail
-    a, b, c = (layout.buffers[n] for n in (node.args[0], node.args[-1], node))
-    if form in ("ab", "abT"):
-        rows = frame.view(a, tile.first_row)
-        runs = (a.columns.panel_width, rows.panel_stride) if a.by_panel else (DEPTH_BLOCK,) * 2
-        right = frame.view(layout.transposed[node.args[1]] if form == "abT" else b)
-        left = Left(rows.origin, rows.row_stride, 1, *runs)
-        return Product(left, right, frame.view(c, tile.first_row), tile.height, a.columns.width)
+def _rows_by_weights(frame: Frame, node: Node, tile: Tile) -> Product:
+    layout, (rows, weights) = frame.layout, node.args
+    right = layout.paired.get(weights, layout.buffers[weights])
+    right = layout.transposed[weights] if node.detail == "abT" else right
+    buffer, depth, runs = layout.buffers[rows], rows.shape[1], (DEPTH_BLOCK, DEPTH_BLOCK)
+    if layout.rounds:
+        view, depth = copies.column_pairs(frame, rows, tile), ceil_divide(depth, 2)
+    else:
+        view = frame.view(buffer, tile.first_row)
+        runs = (buffer.columns.panel_width, view.panel_stride) if buffer.by_panel else runs
+    left = Left(view.origin, view.row_stride, 1, *runs)
+    result = frame.view(layout.buffers[node], tile.first_row)
+    return Product(left, frame.view(right), result, tile.height, depth)
 
-    if form == "1b":
-        left = Left(frame.emit.variable(frame.emit.value(1.0, frame.real)), 0, 0, DEPTH_BLOCK, 0)
+
+def _sum_over_rows(frame: Frame, node: Node, tile: Tile) -> Product:
+    emit, layout, c = frame.emit, frame.layout, frame.layout.buffers[node]
+    operands = layout.paired if layout.rounds else layout.buffers
+    a, b = operands[node.args[0]], frame.view(operands[node.args[-1]])
+    if node.detail == "1b":
+        one = emit.value(bfloat16.PAIR_OF_ONES if layout.rounds else 1.0, frame.real)
+        left = Left(emit.variable(one), 0, 0, DEPTH_BLOCK, 0)
     else:
         origin = frame.view(a).origin + (0 if node.by_row else tile.first_row)
         left = Left(origin, 1, a.row_stride, DEPTH_BLOCK, DEPTH_BLOCK * a.row_stride)
     if node.by_row:
         sums = frame.view(c)
         sums = sums._replace(origin=sums.origin + tile.number * c.shard_stride)
-        return Product(left, frame.view(b), sums, node.shape[0], tile.height, tile.done)
+        return Product(left, b, sums, node.shape[0], tile.height, tile.done)
     reader = next(k for k in layout.plan.kernels if any(node in n.args for n in k.nodes))
     stores = [layout.buffers[n] for n in reader.nodes if n.op == "store_state"]
     successor = frame.view(stores[0], tile.first_row) if stores else None
-    result = frame.view(c, tile.first_row)
     depth = frame.of_step("totals" if node.args[0].timed else "counts")
-    return Product(left, frame.view(b), result, tile.height, depth, 0, successor)
+    depth = ceil_divide(depth, 2) if layout.rounds else depth
+    return Product(left, b, frame.view(c, tile.first_row), tile.height, depth, 0, successor)
 
 
 def _emit_panel(frame: Frame, target: Target, product: Product, panel: Index, vectors: int) -> None:
@@ -137,7 +153,8 @@ def _emit_panel(frame: Frame, target: Target, product: Product, panel: Index, ve
         part = emit.value(depth - start).at_most(block)
         left = a.origin + start // a.run * a.run_stride
         for first in range(0, vectors, widest):
-            strip = _strip(target, frame.layout.dtype, min(widest, vectors - first))
+            count = min(widest, vectors - first)
+            strip = _strip(target, frame.layout.dtype, count, frame.layout.rounds)
             right = b.at(start, panel, first * lanes)
             results = [view.at(0, panel, first * lanes) for view in (c, successor or c)]
             sizes = [rows, part, start + add, b.row_stride, c.row_stride, *a[1:]]
@@ -146,7 +163,8 @@ def _emit_panel(frame: Frame, target: Target, product: Product, panel: Index, ve
 
 def emit_product(frame: Frame, target: Target, node: Node, tile: Tile) -> None:
     """Emit one tile's share of a product."""
-    emit, product = frame.emit, _product(frame, node, tile)
+    operands = _rows_by_weights if node.detail in ("ab", "abT") else _sum_over_rows
+    emit, product = frame.emit, operands(frame, node, tile)
     for first, last, vectors in _panel_ranges(frame.layout.columns(node.shape[1])):
         if tile.panel is None:
             with emit.loop(first, last) as panel:

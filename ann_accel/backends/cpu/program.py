@@ -1,6 +1,7 @@
 """Turns a plan into one native function, which takes a worker through many steps."""
 
-from collections.abc import Iterator, Sequence
+import ctypes
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from ann_accel.backends.compiled import CACHED_PROGRAMS, Signature, plan_for
-from ann_accel.backends.cpu import sparse, team, transfers
+from ann_accel.backends.cpu import copies, sparse, team, transfers
 from ann_accel.backends.cpu.emit import INT, INT32, POINTER, Function, Index
 from ann_accel.backends.cpu.frame import Frame, Slots, Tile
 from ann_accel.backends.cpu.layout import Layout
@@ -26,6 +27,7 @@ class Variant(NamedTuple):
     signature: Signature
     target: Target
     shards: int = 0  # that sums over the batch are taken in; 0 if they are taken whole
+    may_round: bool = False  # the operands of products, to bfloat16
 
 
 class Program(NamedTuple):
@@ -33,6 +35,7 @@ class Program(NamedTuple):
     slots: Slots
     code: MachineCode
     entry: int  # the address of void run(table)
+    refresh: Callable[[int], None]  # remakes the copies of the state, given a table's address
 
 
 def compile_program(variant: Variant) -> Program:
@@ -44,13 +47,15 @@ def compile_program(variant: Variant) -> Program:
 def _compile(variant: Variant) -> Program:
     layout, slots, module = generate(variant)
     code = MachineCode(variant.target, module)
-    return Program(layout, slots, code, code.address("run"))
+    refresh = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(code.address("refresh"))
+    return Program(layout, slots, code, code.address("run"), refresh)
 
 
 @lru_cache(CACHED_PROGRAMS)
 def lay_out(variant: Variant) -> Layout:
-    signature, target, shards = variant
-    return Layout(plan_for(signature, shards > 0), signature.dtype, target.vector_bytes, shards)
+    signature, target, shards, may_round = variant
+    plan = plan_for(signature, shards > 0)
+    return Layout(plan, signature.dtype, target.vector_bytes, shards, may_round)
 
 
 def generate(variant: Variant) -> tuple[Layout, Slots, ir.Module]:
@@ -79,6 +84,11 @@ def generate(variant: Variant) -> tuple[Layout, Slots, ir.Module]:
                     with emit.when(frame.integer("workers") > 1):
                         team.emit_barrier(emit, frame.array("team", INT), frame.integer("worker"))
         frame.slot("steps_done").store(frame.integer("steps_done") + (last - first))
+
+    with Function(module, "refresh", [POINTER]) as emit:
+        for node in plan.state:
+            whole = Tile(0, node.shape[0], None)
+            copies.emit_copies(Frame(emit, layout, slots, 0), target, node, whole)
     return layout, slots, module
 
 
@@ -139,8 +149,8 @@ def _emit_tile(frame: Frame, variant: Variant, kernels: Sequence[Kernel], tile: 
         for node in kernel.nodes:
             if node.op == "store_output":
                 transfers.emit_output(frame, node, tile)
-            elif node.op == "store_state" and state[node.detail] in frame.layout.transposed:
-                transfers.emit_transposed_copy(frame, variant.target, state[node.detail], tile)
+            changed = state[node.detail] if node.op == "store_state" else node
+            copies.emit_copies(frame, variant.target, changed, tile)
 
 
 @contextmanager

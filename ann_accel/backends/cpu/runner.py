@@ -29,6 +29,7 @@ from ann_accel.plan.graph import STEPS
 
 # In vector operations for each thread: about 4 ms. Ctrl-C is answered between native calls.
 WORK_PER_CALL, STEP_OVERHEAD = 20_000_000, 2_000
+FEWEST_ROUNDED_ROWS = 32  # in a step; fewer do not repay the bfloat16 copies of the weights
 PAGE_BYTES = 4096
 OWN_BYTES = 16 << 20  # A larger buffer has its own allocation, which can be freed before the rest.
 
@@ -38,10 +39,17 @@ def _aligned(size: int, dtype: np.dtype[Any]) -> NDArray[Any]:
     return memory[-memory.ctypes.data % PAGE_BYTES // dtype.itemsize :]
 
 
+def _variant(job: Job, precision: str | None) -> Variant:
+    signature, target = Signature.of(job), host()
+    may_round = precision == "bfloat16" and signature.dtype == np.float32 and target.has_bfloat16
+    variant = Variant(signature, target, 0, may_round and job.max_rows >= FEWEST_ROUNDED_ROWS)
+    layout = lay_out(variant)
+    return variant if layout.rounds else variant._replace(shards=shards_for(layout, job.max_rows))
+
+
 class CompiledRunner:
-    def __init__(self, job: Job, n_threads: int | None) -> None:
-        variant = Variant(Signature.of(job), host())
-        variant = variant._replace(shards=shards_for(lay_out(variant), job.max_rows))
+    def __init__(self, job: Job, n_threads: int | None, precision: str | None) -> None:
+        variant = _variant(job, precision)
         self._job, self._program = job, compile_program(variant)
         self._layout = self._program.layout
 
@@ -103,7 +111,7 @@ class CompiledRunner:
     def _allocate(self, workers: int) -> dict[Buffer, NDArray[Any]]:
         """Cut the buffers from one allocation, but for very large ones. Return the shared ones."""
         layout, itemsize = self._layout, self._layout.dtype.itemsize
-        buffers = dict.fromkeys([*layout.buffers.values(), *layout.transposed.values()])
+        buffers = dict.fromkeys(layout.all_buffers)
         large = [b for b in buffers if b.height > 0 and b.size({}) * itemsize > OWN_BYTES]
         apart = {b: _aligned(b.size({}), layout.dtype) for b in large if not b.private}
         self._set({buffer: array.ctypes.data for buffer, array in apart.items()})
@@ -137,9 +145,7 @@ class CompiledRunner:
             matrix = array.reshape(node.shape)
             for panel, columns in self._panels(self._layout.buffers[node], matrix):
                 panel[...] = columns
-            if node in self._layout.transposed:
-                for panel, columns in self._panels(self._layout.transposed[node], matrix.T):
-                    panel[...] = columns
+        self._program.refresh(self._tables.ctypes.data)
 
     def read(self, part: slice, last: bool = False) -> list[NDArray[Any]]:
         arrays = []
@@ -183,5 +189,5 @@ class CompiledRunner:
         return output
 
 
-def load(n_threads: int | None, job: Job) -> closing[CompiledRunner]:
-    return closing(CompiledRunner(job, n_threads))
+def load(n_threads: int | None, job: Job, precision: str | None = None) -> closing[CompiledRunner]:
+    return closing(CompiledRunner(job, n_threads, precision))

@@ -37,6 +37,10 @@ class Target(NamedTuple):
     def vector_registers(self) -> int:
         return 16 if self.family == "x86_64" and self.vector_bytes < 64 else 32
 
+    @property
+    def has_bfloat16(self) -> bool:
+        return "+avx512bf16" in self.features.split(",")
+
     def machine(self) -> Any:
         return llvm.Target.from_triple(self.triple).create_target_machine(
             self.cpu, self.features, opt=1, jit=True

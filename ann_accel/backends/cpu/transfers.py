@@ -1,7 +1,6 @@
-"""Kernels that only move numbers: rows in from the data, rows out, and transposed copies."""
+"""Kernels that only move numbers: rows in from the data, and rows out."""
 
 from collections.abc import Iterator
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -9,10 +8,9 @@ import scipy.sparse
 from llvmlite import ir
 
 from ann_accel.backends.compiled import Source
-from ann_accel.backends.cpu.emit import BYTE, INT, POINTER, Function, Index, Pointer, Value, type_of
-from ann_accel.backends.cpu.frame import Frame, Tile, View
+from ann_accel.backends.cpu.emit import BYTE, INT, Function, Index, Value, type_of
+from ann_accel.backends.cpu.frame import Frame, Tile
 from ann_accel.backends.cpu.layout import LINE_BYTES, Columns
-from ann_accel.backends.cpu.target import MachineCode, Target
 from ann_accel.plan.graph import Node
 
 PREFETCHED_BYTES = 512  # of each row of the next tile; the processor follows longer rows itself
@@ -31,12 +29,6 @@ def converted(value: Value, dtype: np.dtype[Any], real: ir.Type) -> Value:
     if dtype.kind == "f":
         return value.convert("fpext" if dtype.itemsize == 4 else "fptrunc", real)
     return value.convert("sitofp" if dtype.kind == "i" else "uitofp", real)
-
-
-def _column(view: View, columns: Columns, row: Index, column: Index) -> Pointer:
-    if columns.panels == 1 or view.panel_stride == columns.panel_width:
-        return view.at(row, 0, column)
-    return view.at(row, column // columns.panel_width, column % columns.panel_width)
 
 
 def _pieces(emit: Function, columns: Columns) -> Iterator[tuple[Index, int]]:
@@ -72,12 +64,12 @@ def emit_gather(frame: Frame, node: Node, source: Source, tile: Tile) -> None:
             for column, count in _pieces(emit, columns):
                 numbers = (start.to(element) + column).load(count)
                 numbers = numbers.shuffle([min(i, count) for i in range(columns.lanes)])
-                place = _column(view, columns, row, column)
+                place = view.cell(columns, row, column)
                 place.store(converted(numbers, source.dtype, frame.real))
         else:
             with emit.loop(0, columns.width) as column:
                 number = (start + column * column_stride).to(element).load()
-                place = _column(view, columns, row, column)
+                place = view.cell(columns, row, column)
                 place.store(converted(number, source.dtype, frame.real))
     return None
 
@@ -109,9 +101,9 @@ def _emit_sparse_gather(frame: Frame, node: Node, source: Source, tile: Tile) ->
     view, columns = frame.view(buffer, tile.first_row), buffer.columns
     with emit.loop(0, tile.height) as row:
         with emit.loop(0, columns.width, columns.lanes) as column:
-            _column(view, columns, row, column).store(emit.value(0.0, frame.vector))
+            view.cell(columns, row, column).store(emit.value(0.0, frame.vector))
         with emit.loop(*entries.span(tile.first_row + row)) as entry:
-            place = _column(view, columns, row, entries.column(entry))
+            place = view.cell(columns, row, entries.column(entry))
             place.store(place.load() + entries.value(entry))
 
 
@@ -127,43 +119,4 @@ def emit_output(frame: Frame, node: Node, tile: Tile) -> None:
             index = (frame.array("places", INT) + index).load() + (tile.time or 0)
         for column, count in _pieces(emit, columns):
             place = output + index * columns.width + column
-            place.store(_column(view, columns, row, column).load(count))
-
-
-def transpose_module(target: Target, dtype: np.dtype[Any]) -> ir.Module:
-    """Emit the transpose of one square of vectors, as repeated perfect shuffles."""
-    module, lanes = ir.Module(), target.vector_bytes // dtype.itemsize
-    half = lanes // 2
-    with Function(module, "transpose", [POINTER, POINTER, INT, INT]) as emit:
-        source, destination = (Pointer(address, type_of(dtype)) for address in emit.arguments[:2])
-        rows = [(source + i * emit.arguments[2]).load(lanes) for i in range(lanes)]
-        for _ in range(half.bit_length()):
-            rows = [
-                rows[i].shuffle(
-                    [start + j // 2 + j % 2 * lanes for j in range(lanes)], rows[i + half]
-                )
-                for i in range(half)
-                for start in (0, half)
-            ]
-        for i, row in enumerate(rows):
-            (destination + i * emit.arguments[3]).store(row)
-    return module
-
-
-@cache
-def _transpose(target: Target, dtype: np.dtype[Any]) -> MachineCode:
-    return MachineCode(target, transpose_module(target, dtype))
-
-
-def emit_transposed_copy(frame: Frame, target: Target, state: Node, tile: Tile) -> None:
-    """Emit the refresh of a state matrix's transposed copy, for a tile that has just changed."""
-    emit, layout, lanes = frame.emit, frame.layout, frame.layout.lanes
-    original, copy = layout.buffers[state], layout.transposed[state]
-    source, destination = frame.view(original, tile.first_row), frame.view(copy)
-    assert tile.panel is not None
-    first = tile.panel * original.columns.panel_width
-    width = emit.value(original.columns.width - first).at_most(original.columns.panel_width)
-    with emit.loop(0, tile.height, lanes) as row, emit.loop(0, width, lanes) as offset:
-        place = _column(destination, copy.columns, first + offset, tile.first_row + row)
-        arguments = [source.at(row, tile.panel, offset), place, source.row_stride, copy.row_stride]
-        emit.call(_transpose(target, layout.dtype).address("transpose"), arguments)
+            place.store(view.cell(columns, row, column).load(count))

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from ann_accel.backends.cpu import runner
@@ -17,3 +18,16 @@ def target(request, monkeypatch):
         chosen = chosen._replace(cpu=cpu, features=features)
     monkeypatch.setattr(runner, "host", lambda: chosen)
     return chosen
+
+
+@pytest.fixture
+def poisoned(monkeypatch):
+    """Fill new buffers with NaN, so that padding or stale memory that reaches a result shows."""
+    allocate = runner.CompiledRunner._allocate
+
+    def allocate_nans(self, workers):
+        memory = allocate(self, workers)
+        next(iter(memory.values()))[...] = np.nan  # The first buffer's view runs to the end.
+        return memory
+
+    monkeypatch.setattr(runner.CompiledRunner, "_allocate", allocate_nans)

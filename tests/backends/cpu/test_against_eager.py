@@ -12,19 +12,6 @@ from ann_accel.backends.cpu import runner, staffing
 assert_matches_eager = partial(random_jobs.assert_matches_eager, partial(runner.load, None))
 
 
-@pytest.fixture
-def poisoned(monkeypatch):
-    """Fill new buffers with NaN, so that padding or stale memory that reaches a result shows."""
-    allocate = runner.CompiledRunner._allocate
-
-    def allocate_nans(self, workers):
-        memory = allocate(self, workers)
-        next(iter(memory.values()))[...] = np.nan  # The first buffer's view runs to the end.
-        return memory
-
-    monkeypatch.setattr(runner.CompiledRunner, "_allocate", allocate_nans)
-
-
 @pytest.mark.parametrize("seed", range(40))
 def test_random_case(poisoned, target, seed):
     assert_matches_eager(*random_case(seed + 100 * target.vector_bytes))

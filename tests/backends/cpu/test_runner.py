@@ -6,7 +6,7 @@ from llvmlite import binding as llvm
 
 from ann_accel import MLPClassifier
 from ann_accel.backends.compiled import Signature
-from ann_accel.backends.cpu import products, program, runner, staffing, team, transfers
+from ann_accel.backends.cpu import copies, products, program, runner, staffing, team
 from ann_accel.backends.cpu.target import Target
 from ann_accel.backends.interface import Job, Steps
 from ann_accel.core.activations import ACTIVATIONS
@@ -95,7 +95,7 @@ def test_the_code_compiles_for_aarch64(monkeypatch, dtype, shards):
 
     monkeypatch.setattr(products, "_strip", lambda *a: Listing(target, products.strip_module(*a)))
     monkeypatch.setattr(
-        transfers, "_transpose", lambda *a: Listing(target, transfers.transpose_module(*a))
+        copies, "_transpose", lambda *a: Listing(target, copies.transpose_module(*a))
     )
     *_, module = program.generate(
         program.Variant(VARIANT.signature._replace(dtype=dtype), target, shards)
