@@ -4,7 +4,6 @@ import time
 import warnings
 from abc import ABCMeta, abstractmethod
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -20,7 +19,7 @@ from ann_accel.core.steps import Averaged, Predict, Readout
 from ann_accel.data import statistics
 from ann_accel.data.labels import encode, find_classes
 from ann_accel.data.matrices import check_finite
-from ann_accel.data.tables import Table, as_name
+from ann_accel.data.tables import Table
 from ann_accel.data.targets import as_targets, check_weights
 from ann_accel.estimators.base import BaseModel
 from ann_accel.estimators.calls import Call
@@ -32,7 +31,7 @@ from ann_accel.tabular import features
 from ann_accel.tabular.bagging import TRIALS, WIRING, Bagging, Task
 from ann_accel.tabular.folds import originals
 from ann_accel.tabular.recipe import Recipe, recipe_for, within_budget
-from ann_accel.tabular.schema import Schema
+from ann_accel.tabular.schema import Schema, listed_categories
 from ann_accel.training import passes
 from ann_accel.training.examples import Examples
 from ann_accel.training.ranks import ALONE
@@ -48,6 +47,7 @@ _OVERRIDES = {
     "dropout": "dropout",
     "weight_decay": "weight_decay",
 }
+_AS_FOR_AN_MLP = ("max_time", "random_state", "verbose", "backend", "jit", "n_threads")
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -106,10 +106,7 @@ class BaseTabular(BaseModel, metaclass=ABCMeta):
     _parameter_constraints: ClassVar = {
         "categorical_features": ["array-like", None],
         **{name: [*CONSTRAINTS[name], None] for name in _OVERRIDES},
-        **{
-            n: CONSTRAINTS[n]
-            for n in ("max_time", "random_state", "verbose", "backend", "jit", "n_threads")
-        },
+        **{name: CONSTRAINTS[name] for name in _AS_FOR_AN_MLP},
     }
 
     @abstractmethod
@@ -149,15 +146,15 @@ class BaseTabular(BaseModel, metaclass=ABCMeta):
         return self
 
     def _train(self, call: Call) -> list[Warning]:
-        started, backend, random = time.monotonic(), self._backend(), self._generator()
-        examples, task, recipe = self._learn_features(Table(call.data[0]), *call.data[1:], random)
-        shape, chosen = examples.expansion[0].shape, self._overrides()
+        started = time.monotonic()
+        backend, random = self._backend(), self._generator()
+        X, y, weight = call.data
+        examples, task, recipe = self._learn_features(Table(X), y, weight, random)
+        chosen = self._overrides()
+        shape = examples.expansion[0].shape
         recipe = within_budget(recipe, examples.n_rows, shape, len(task.prior), chosen)
         given, texts = self._validation_set(*call.validation) if call.validates else (None, [])
-        for index, words in self._schema.strays.items():
-            label = self._schema.label(index)
-            texts.append(f"Column {label} has numbers, so words like {words[:3]} count as missing.")
-        notes: list[Warning] = [*map(UserWarning, texts)]
+        notes: list[Warning] = [UserWarning(text) for text in texts + self._schema.notes()]
         bagging = Bagging(examples, given, task, recipe, backend, random)
         networks = recipe.members + (TRIALS if recipe.folds else 0)
         with Progress(self, call, ALONE, recipe.epochs, networks) as progress:
@@ -168,13 +165,11 @@ class BaseTabular(BaseModel, metaclass=ABCMeta):
         self.validation_loss_ = float(np.mean(losses)) if losses else None
         self.n_iter_ = len(records[0].losses)
         self.networks_ = [record.parameters for record in records]
-        if (len(records), self.n_iter_) == (recipe.members, bagging.recipe.epochs):
-            return notes
-        cause = "A network diverged" if progress.has_time() else "max_time was reached"
-        return [
-            *notes,
-            ConvergenceWarning(f"{cause}. Networks kept: {len(records)}. Epochs: {self.n_iter_}."),
-        ]
+        if len(records) != recipe.members or self.n_iter_ != bagging.recipe.epochs:
+            cause = "A network diverged" if progress.has_time() else "max_time was reached"
+            text = f"{cause}. Networks kept: {len(records)}. Epochs: {self.n_iter_}."
+            notes.append(ConvergenceWarning(text))
+        return notes
 
     def _learn_features(
         self, table: Table, y: Any, weight: Any, random: Any
@@ -185,9 +180,14 @@ class BaseTabular(BaseModel, metaclass=ABCMeta):
                 "use an MLP with standardize=True."
             )
         y, weight = self._targets_of(table, y, weight)
-        task, rows = self._task(y, weight), slice(None) if weight.all() else weight > 0
-        self._schema, readings = Schema.of(table, self._listed_categories(table), rows)
-        self._describe_columns(table)
+        task = self._task(y, weight)
+        rows = slice(None) if weight.all() else weight > 0
+        categorical = listed_categories(table, self.categorical_features)
+        self._schema, readings = Schema.of(table, categorical, rows)
+        self.n_features_in_ = table.shape[1]
+        self.column_kinds_ = self._schema.kinds()
+        if table.names and all(isinstance(name, str) for name in table.names):
+            self.feature_names_in_ = np.array(table.names, dtype=object)
         weight = weight[rows] / weight[rows].mean()
         recipe = recipe_for(len(weight), readings.numbers.shape[1], readings.codes.shape[1])
         y = self._encoded(y)[rows]
@@ -196,15 +196,12 @@ class BaseTabular(BaseModel, metaclass=ABCMeta):
             readings, self._schema, task.columns[rows], weight, task.sources, recipe, random
         )
         column = None if weight.min() == weight.max() else weight[:, None]
-        return (
-            Examples(X, y, column, expansion=self._features.expansion),
-            task,
-            recipe,
-        )
+        return Examples(X, y, column, expansion=self._features.expansion), task, recipe
 
     def _validation_set(self, X: Any, y: Any, weight: Any) -> tuple[Examples, list[str]]:
         try:
-            y, weight = self._targets_of(table := Table(X, "X_val"), y, weight)
+            table = Table(X, "X_val")
+            y, weight = self._targets_of(table, y, weight)
             matrix, notes = self._matrix(table)
             examples = Examples(matrix, self._encoded(y), weight[:, None] / weight.mean())
             return examples.subset(np.flatnonzero(weight)), [f"In X_val: {note}" for note in notes]
@@ -215,41 +212,15 @@ class BaseTabular(BaseModel, metaclass=ABCMeta):
         given = self._with_targets(Examples(table), y, weight, reset=True)
         check_finite(given.y.reshape(len(given.y), -1), "y")
         check_weights(given.weight)
-        return given.y, np.ones(len(given.y)) if weight is None else given.weight[:, 0].astype(
-            np.float64
-        )
+        if weight is None:
+            return given.y, np.ones(len(given.y))
+        return given.y, given.weight[:, 0].astype(np.float64)
 
     def _overrides(self) -> dict[str, Any]:
         given = {key: getattr(self, name) for name, key in _OVERRIDES.items()}
         if given["hidden"] is not None:
             given["hidden"] = tuple(hidden_sizes(given["hidden"]))
         return {key: value for key, value in given.items() if value is not None}
-
-    def _listed_categories(self, table: Table) -> list[int]:
-        listed = [] if self.categorical_features is None else list(self.categorical_features)
-        names, width = table.names or [], table.shape[1]
-        if listed and all(isinstance(item, bool | np.bool_) for item in listed):
-            if len(listed) != width:
-                raise ValueError(
-                    f"categorical_features marks {len(listed)} columns, but X has {width}."
-                )
-            return np.flatnonzero(listed).tolist()
-        for item in (listed := [as_name(item) for item in listed]):
-            if item not in names and not (isinstance(item, Integral) and 0 <= int(item) < width):
-                raise ValueError(f"categorical_features has {item!r}, which is no column of X.")
-        return [names.index(item) if item in names else int(item) for item in listed]
-
-    def _describe_columns(self, table: Table) -> None:
-        schema, names = self._schema, table.names or range(table.shape[1])
-        self.n_features_in_, self.column_kinds_ = len(names), dict.fromkeys(names, "ignored")
-        for kind, indices in (
-            ("number", schema.numeric),
-            ("time", schema.temporal),
-            ("category", schema.categorical),
-        ):
-            self.column_kinds_.update((names[index], kind) for index in indices)
-        if all(isinstance(name, str) for name in names):
-            self.feature_names_in_ = np.array(names, dtype=object)
 
     def _matrix(self, table: Table) -> tuple[Any, list[str]]:
         readings, notes = self._schema.read(table, type(self).__name__)
@@ -283,9 +254,10 @@ class TabularClassifier(ClassifierMixin, BaseTabular):
         self.classes_ = find_classes(y)
         codes = self._encoded(y)
         shares = np.bincount(codes[:, 0], weight, 2) / weight.sum()
-        logits, commonest = np.log(shares + 1e-9), np.argsort(-shares, kind="stable")
+        logits = np.log(shares + 1e-9)
         if len(self.classes_) <= 2:
             return Task(LOSSES["one_vs_all"], logits[1:] - logits[0], codes == 1)
+        commonest = np.argsort(-shares, kind="stable")
         return Task(LOSSES["log_loss"], logits, codes == commonest[:MEAN_TARGETS])
 
     def _encoded(self, y: Any) -> Any:
@@ -338,7 +310,8 @@ class TabularRegressor(RegressorMixin, BaseTabular):
         return Task(LOSSES["squared_error"], 0 * moments.mean, self._encoded(y)[:, :MEAN_TARGETS])
 
     def _encoded(self, y: Any) -> Any:
-        if (y := as_targets(y)).shape[1] != len(self.target_mean_):
+        y = as_targets(y)
+        if y.shape[1] != len(self.target_mean_):
             raise ValueError(f"y has {y.shape[1]} columns, and not {len(self.target_mean_)}.")
         return (y - self.target_mean_) / self.target_scale_
 
