@@ -19,13 +19,13 @@ from ann_accel.data.matrices import column_names, is_missing
 Floats = NDArray[np.float64]
 
 FEW_ROWS = 16  # Up to here a table is read as Python objects, which takes far fewer calls.
-_BLANKS = frozenset(
-    {"", "?", "na", "n/a", "#n/a", "nan", "nat", "none", "null", "-"}
-)  # among numbers
+# Among numbers or times, these stand for a missing value.
+_BLANKS = frozenset({"", "?", "na", "n/a", "#n/a", "nan", "nat", "none", "null", "-"})
 _TRUTHS = {"true": 1.0, "false": 0.0}
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d($|[T ]\d)")
 _DURATIONS = (datetime.timedelta, np.timedelta64)
-_SECOND, _EPOCH = np.timedelta64(1, "s"), datetime.datetime(1970, 1, 1)
+_SECOND = np.timedelta64(1, "s")
+_EPOCH = datetime.datetime(1970, 1, 1)
 
 
 def as_name(name: Any) -> str | int:
@@ -39,7 +39,8 @@ class Table:
     def __init__(self, X: Any, name: str = "X") -> None:
         self.names: list[Any] | None = None
         self.cells: NDArray[Any] | None = None  # the whole table, if it is one array
-        self._X, is_pandas = X, hasattr(X, "iloc") and X.ndim == 2
+        self._X = X
+        is_pandas = hasattr(X, "iloc") and X.ndim == 2
         if scipy.sparse.issparse(X):
             raise TypeError(f"{name} is sparse, and a table has to be dense. Use an MLP for it.")
         if isinstance(X, dict) or hasattr(type(X), "collect"):
@@ -49,16 +50,20 @@ class Table:
             if len(set(self.names)) < len(self.names):
                 twice = Counter(self.names).most_common(1)[0][0]
                 raise ValueError(f"{name} has several columns named {twice!r}.")
-            X = import_module("pyarrow").table(X) if type(X).__name__ == "RecordBatch" else X
+            if type(X).__name__ == "RecordBatch":
+                X = import_module("pyarrow").table(X)
             frame: Any = None if is_pandas else nw.from_native(X, eager_only=True)
-            self._frame, self.shape = frame, X.shape
+            self._frame = frame
+            self.shape = X.shape
             if not all(self.shape):
                 raise ValueError(f"{name} is empty: it has shape {self.shape}.")
             if self.shape[0] <= FEW_ROWS:
                 self.cells = X.to_numpy(object) if is_pandas else _objects(frame.rows())
         else:
-            listed = isinstance(X, list | tuple) or np.ma.is_masked(X)
-            X = np.array(X.tolist() if np.ma.is_masked(X) else X, object) if listed else X
+            if np.ma.is_masked(X):
+                X = np.array(X.tolist(), object)
+            elif isinstance(X, list | tuple):
+                X = np.array(X, object)
             self.cells = check_array(X, dtype=None, ensure_all_finite=False, input_name=name)
             self.shape = self.cells.shape
 
@@ -75,18 +80,22 @@ class Table:
         if self.cells is not None:
             return Column(self.cells[:, index])
         series = self._series(index)
-        if (kind := series.dtype) == nw.Datetime and kind.time_zone:
-            return Column(
-                series.dt.convert_time_zone("UTC").dt.replace_time_zone(None).to_numpy(), True
-            )
-        exact = kind.is_float() or kind.is_temporal() or kind.is_integer() or kind == nw.Boolean
-        if (
-            exact
-            and kind not in (nw.Int128, nw.UInt128)
-            and not (kind in (nw.Int64, nw.UInt64, nw.Boolean) and series.null_count())
-        ):
+        kind = series.dtype
+        if kind == nw.Datetime and kind.time_zone:
+            in_utc = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
+            return Column(in_utc.to_numpy(), has_zone=True)
+        if _fits_numpy(series, kind):
             return Column(series.to_numpy())
         return Column(np.fromiter(series.to_list(), object, len(series)))
+
+
+def _fits_numpy(series: Any, kind: Any) -> bool:
+    """Whether an array of numbers or times holds the column exactly."""
+    if kind in (nw.Int128, nw.UInt128):
+        return False
+    if kind in (nw.Int64, nw.UInt64, nw.Boolean):
+        return not series.null_count()
+    return kind.is_float() or kind.is_temporal() or kind.is_integer()
 
 
 def _objects(rows: list[tuple[Any, ...]]) -> NDArray[Any]:
@@ -104,10 +113,8 @@ class Column(NamedTuple):
         """Return the values that occur, and each row's place among them or -1 if it is missing."""
         if self.values.dtype != object:
             values, codes = np.unique(self.values, return_inverse=True)
-            items, gaps = (
-                list(values) if values.dtype.kind in "mM" else values.tolist(),
-                values != values,
-            )
+            items = list(values) if values.dtype.kind in "mM" else values.tolist()
+            gaps = values != values
         else:
             places: dict[Any, int] = {}
             try:
@@ -142,35 +149,40 @@ class Column(NamedTuple):
             return seconds, None if np.isnan(seconds).all() else self.has_zone
         items, codes = self.distinct()
         times = [as_time(item) for item in items]
-        if len(zones := {time.tzinfo is not None for time in times if time}) > 1:
+        zones = {time.tzinfo is not None for time in times if time}
+        if len(zones) > 1:
             raise ValueError("only some of its times have a time zone")
-        since = [
-            np.nan
-            if t is None
-            else (t - _EPOCH.replace(tzinfo=t.tzinfo and datetime.UTC)).total_seconds()
-            for t in times
-        ]
-        return np.array([*since, np.nan])[codes], next(iter(zones), None)
+        return np.array([*map(_seconds, times), np.nan])[codes], next(iter(zones), None)
+
+
+def _seconds(time: datetime.datetime | None) -> float:
+    if time is None:
+        return np.nan
+    epoch = _EPOCH if time.tzinfo is None else _EPOCH.replace(tzinfo=datetime.UTC)
+    return (time - epoch).total_seconds()
 
 
 def as_number(value: Any) -> float:
     if isinstance(value, str):
         text = value.strip().lower()
+        if text in _BLANKS:
+            return np.nan
+        if text in _TRUTHS:
+            return _TRUTHS[text]
         try:
             if "_" not in text:  # Python would read "1_0" as ten.
-                return (
-                    np.nan if text in _BLANKS else _TRUTHS[text] if text in _TRUTHS else float(text)
-                )
+                return float(text)
         except ValueError:
             pass
     elif isinstance(value, _DURATIONS):
-        return float(
-            getattr(value, "asm8", np.timedelta64(value)) / _SECOND
-        )  # pandas has nanoseconds.
+        duration = getattr(value, "asm8", np.timedelta64(value))  # pandas has nanoseconds.
+        return float(duration / _SECOND)
     elif isinstance(value, datetime.time):
         return value.hour * 3600.0 + value.minute * 60 + value.second
+    elif isinstance(value, int):
+        return float(max(min(value, 1e308), -1e308))
     elif isinstance(value, Number | np.bool_) and not isinstance(value, complex):
-        return float(max(min(value, 1e308), -1e308) if isinstance(value, int) else value)  # type: ignore[arg-type]
+        return float(value)  # type: ignore[arg-type]
     raise ValueError(f"{value!r} is no number")
 
 

@@ -46,6 +46,10 @@ def _score(records: list[Record]) -> float:
     return float(np.mean([record.best_score for record in records]))
 
 
+def _whole_epochs(record: Record) -> int:
+    return len(record.losses) - record.was_cut
+
+
 class Bagging:
     """`given` is a validation set, which takes the place of the folds."""
 
@@ -58,10 +62,11 @@ class Bagging:
         backend: Backend,
         random: np.random.RandomState,
     ) -> None:
-        self.examples, self.recipe, self._given, self._prior = examples, recipe, given, task.prior
+        self.examples, self.recipe = examples, recipe
+        self._given, self._backend, self._random = given, backend, random
+        self._prior = task.prior
         self._model = Model(WIRING, task.loss, capped=True, drops_out=recipe.dropout > 0)
-        self._backend, self._random, self._folds = backend, random, None
-        self._first_expansion = examples.expansion
+        self._folds = None
         if recipe.folds and not given:
             strata = examples.y[:, 0] if task.loss.logarithmic else None
             self._folds = dealt(task.sources, strata, recipe.folds, random)
@@ -72,17 +77,16 @@ class Bagging:
         `chosen` has the entries of the recipe that the user has fixed.
         """
         trials, finals = watchers[: -self.recipe.members], watchers[-self.recipe.members :]
-        if trials:
-            first = (self._try_out(trials, chosen), self._first_expansion)
-            if not finals[0].has_time():
-                return first
+        if not trials:
+            return self._train(finals, self.recipe.epochs), self.examples.expansion
+        first_expansion = self.examples.expansion
+        tried = self._try_out(trials, chosen)
+        if not finals[0].has_time():
+            return tried, first_expansion
         records = self._train(finals, self.recipe.epochs)
-        if (
-            trials
-            and len(records[0].losses) < self.recipe.epochs
-            and _score(first[0]) > _score(records)
-        ):
-            return first
+        was_cut = len(records[0].losses) < self.recipe.epochs
+        if was_cut and _score(tried) > _score(records):
+            return tried, first_expansion
         return records, self.examples.expansion
 
     def _try_out(self, watchers: list[Any], chosen: dict[str, Any]) -> list[Record]:
@@ -100,32 +104,34 @@ class Bagging:
             shorter = int(np.clip(STRETCH * best, FEWEST_EPOCHS, self.recipe.epochs))
             self.recipe = self.recipe._replace(epochs=shorter, weight_decay=STRONG_DECAY)
             self.recipe = self.recipe._replace(**chosen)
-        self.examples = self.examples._replace(
-            expansion=relevance.reweighted(self.examples.expansion, sum(found))
-        )
+        expansion = relevance.reweighted(self.examples.expansion, sum(found))
+        self.examples = self.examples._replace(expansion=expansion)
         return records
 
     def _held(self, number: int) -> tuple[Examples, Any]:
         if self._given:
-            return self._given._replace(expansion=self.examples.expansion), np.arange(
-                self._given.n_rows
-            )
+            given = self._given._replace(expansion=self.examples.expansion)
+            return given, np.arange(given.n_rows)
         held = [] if self._folds is None else self._folds == number % self.recipe.folds
         return self.examples, np.flatnonzero(held)
 
     def _train(self, watchers: list[Any], epochs: int) -> list[Record]:
         """If time runs out, only the networks that got furthest are returned."""
-        recipe, examples, own_seeds = self.recipe, self.examples, seeds(self._random, len(watchers))
+        recipe, examples = self.recipe, self.examples
+        own_seeds = seeds(self._random, len(watchers))
         sizes = [examples.expansion[0].shape[1], *recipe.hidden, len(self._prior)]
 
         def member(number: int, backend: Backend, watcher: Any) -> Record | None:
             if number and not watcher.has_time():
                 return None
-            random, dtype = np.random.RandomState(own_seeds[number]), np.dtype(recipe.dtype)
+            random = np.random.RandomState(own_seeds[number])
+            dtype = np.dtype(recipe.dtype)
             record = Record(initial_parameters(sizes, WIRING, random, dtype, "hidden_layer_sizes"))
             record.parameters[-2][:], record.parameters[-1][:] = 0.0, self._prior
             held, rows = self._held(number)
-            validation = Validation(held, rows, largest, lambda _, loss, __: -loss, True)
+            validation = None
+            if len(rows):
+                validation = Validation(held, rows, largest, lambda _, loss, __: -loss, True)
             order = RowOrder(Split(examples.n_rows, held=None if self._given else rows), random)
             schedule = Schedule(recipe.rate, "cosine", period=epochs)
             rule = Rule(ADAM, schedule, min(recipe.batch, order.n_rows), recipe.weight_decay)
@@ -134,14 +140,11 @@ class Bagging:
             )
             watcher.follow(record, epochs=epochs)
             settings = Settings(epochs, shuffle=True)
-            Descent(
-                problem, rule, settings, order, record, watcher, validation if len(rows) else None
-            ).run()
+            Descent(problem, rule, settings, order, record, watcher, validation).run()
             record.memory.moments = []
             return record
 
-        records = [
-            r for r in train_members(member, watchers, self._backend, shares_time=False) if r
-        ]
-        longest = max(len(record.losses) - record.was_cut for record in records)
-        return [record for record in records if len(record.losses) - record.was_cut == longest]
+        results = train_members(member, watchers, self._backend, shares_time=False)
+        records = [record for record in results if record]
+        longest = max(map(_whole_epochs, records))
+        return [record for record in records if _whole_epochs(record) == longest]

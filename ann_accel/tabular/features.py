@@ -52,9 +52,8 @@ class Features:
     middle: Floats
     spread: Floats
     gappy: NDArray[np.int64]  # the columns of numbers that get a mark where they are missing
-    ranks: list[
-        NDArray[Any]
-    ]  # each code's place among the commonest; the last two: unseen, missing
+    # Each code's place among the commonest. The last two codes are the unseen and the missing.
+    ranks: list[NDArray[Any]]
     averaged: list[int]  # the columns of `_keys` that get target means
     values: list[NDArray[Any]]  # that each of those has, sorted
     means: list[Floats]  # for each value, with a last row for any other
@@ -63,7 +62,8 @@ class Features:
     def matrix(
         self, readings: Readings, dtype: Any, means: list[Floats] | None = None
     ) -> NDArray[Any]:
-        numbers, gaps = readings.numbers, np.isnan(readings.numbers)
+        numbers = readings.numbers
+        gaps = np.isnan(numbers)
         scaled = np.maximum(numbers, self.lowest)
         np.minimum(scaled, self.highest, out=scaled)
         with np.errstate(over="ignore"):
@@ -73,13 +73,17 @@ class Features:
         scaled[gaps] = 0.0
         ranks = [rank[codes] for rank, codes in zip(self.ranks, readings.codes.T, strict=True)]
         if means is None:
-            means = []
-            for column, values, table in zip(self.averaged, self.values, self.means, strict=True):
-                places = values.searchsorted(keys := _keys(readings, column))
-                means.append(table[np.where(values.take(places, mode="clip") == keys, places, -1)])
+            means = list(self._looked_up(readings))
         coded = np.reshape(ranks, (len(ranks), len(numbers))).T
         matrix = np.concatenate([scaled, gaps[:, self.gappy], coded, *means], axis=1, dtype=dtype)
         return matrix if matrix.shape[1] else np.zeros((len(matrix), 1), dtype)
+
+    def _looked_up(self, readings: Readings) -> Iterator[Floats]:
+        for column, values, table in zip(self.averaged, self.values, self.means, strict=True):
+            keys = _keys(readings, column)
+            places = values.searchsorted(keys)
+            is_known = values.take(places, mode="clip") == keys
+            yield table[np.where(is_known, places, -1)]
 
 
 def _keys(readings: Readings, column: int) -> NDArray[Any]:
@@ -96,9 +100,9 @@ def _quantiles(values: Floats, weight: Floats, shares: Any) -> Floats:
 def _histogram(column: NDArray[Any], weight: Floats) -> tuple[Any, Any]:
     known = ~np.isnan(column)
     values, places = np.unique(column[known], return_inverse=True)
-    return (
-        (values, np.bincount(places, weight[known])) if len(values) else (np.zeros(1), np.ones(1))
-    )
+    if not len(values):
+        return np.zeros(1), np.ones(1)
+    return values, np.bincount(places, weight[known])
 
 
 def learn(
@@ -114,8 +118,10 @@ def learn(
 
     `sources` has the row that each is a copy of.
     """
-    (n_rows, n_numbers), ranges = readings.numbers.shape, schema.ranges
-    quartiles, repeated = np.empty((3, n_numbers)), {}
+    n_rows, n_numbers = readings.numbers.shape
+    ranges = schema.ranges
+    quartiles = np.empty((3, n_numbers))
+    repeated = {}  # the knots of each column of numbers that may be codes
     for j in range(n_numbers):
         values, mass = _histogram(readings.numbers[:, j].clip(*ranges[:, j]), weight)
         # Each value counts once, or a common placeholder would cost the others their digits.
@@ -124,18 +130,20 @@ def learn(
             repeated[j] = _knots(values, mass, recipe.bins)
     low, middle, high = quartiles
     spread = np.where(high > low, high / 2 - low / 2, ranges[1] / 2 - ranges[0] / 2)
+    spread = np.where(spread > 0, spread, 1.0)
     gappy = np.flatnonzero(np.isnan(readings.numbers).any(axis=0))
     sizes = [len(names) for names in schema.categories]
     ranks = [_ranks(readings.codes[:, j], size, weight, recipe) for j, size in enumerate(sizes)]
-    features = Features(
-        ranges[0], ranges[1], middle, np.where(spread > 0, spread, 1.0), gappy, ranks, [], [], []
-    )
+    features = Features(ranges[0], ranges[1], middle, spread, gappy, ranks, [], [], [])
 
     many = [n_numbers + j for j, size in enumerate(sizes) if size > FEW_CATEGORIES]
     own_draws = np.random.RandomState(random.randint(2**31 - 1))
-    means, own_means = _Means(targets, weight, dealt(sources, None, MEAN_FOLDS, own_draws)), []
-    for column in [*repeated, *many] if recipe.takes_means else ():
-        values, places = np.unique(keys := _keys(readings, column), return_inverse=True)
+    means = _Means(targets, weight, dealt(sources, None, MEAN_FOLDS, own_draws))
+    candidates = [*repeated, *many] if recipe.takes_means else []
+    own_means = []
+    for column in candidates:
+        keys = _keys(readings, column)
+        values, places = np.unique(keys, return_inverse=True)
         if column < n_numbers:
             table, own = means.beyond(repeated[column].searchsorted(keys), places)
         else:
@@ -151,11 +159,13 @@ def learn(
 
 
 def _ranks(codes: NDArray[Any], size: int, weight: Floats, recipe: Recipe) -> NDArray[Any]:
-    totals = np.bincount(codes % (size + 2), weight, size + 2)
+    n_codes = size + 2  # The unseen and the missing are negative, and so come last.
+    places = codes % n_codes
+    totals = np.bincount(places, weight, n_codes)
     common = np.argsort(-totals.round(9), kind="stable")[: recipe.peaks]
-    counts = np.bincount(codes % (size + 2), None, size + 2)
+    counts = np.bincount(places, None, n_codes)
     common = common[counts[common] >= recipe.fewest_rows]
-    ranks = np.full(size + 2, -1, np.int16)
+    ranks = np.full(n_codes, -1, np.int16)
     ranks[common] = np.arange(len(common))
     return ranks
 
@@ -167,24 +177,24 @@ class _Means:
 
     def __init__(self, targets: Any, weight: Floats, folds: NDArray[np.int64]) -> None:
         moments = statistics.moments(targets, np.arange(len(weight)), weight)
-        self._targets, self._weight = (targets - moments.mean) / moments.scale(), weight[:, None]
+        self._targets = (targets - moments.mean) / moments.scale()
+        self._weight = weight[:, None]
         self._folds = [np.flatnonzero(folds == fold) for fold in range(MEAN_FOLDS)]
 
     def _of(self, places: NDArray[Any], targets: Floats) -> tuple[Floats, Floats]:
         """The first column is a value's weight on a logarithmic scale, and the rest its means."""
-        terms, n = np.column_stack([self._weight, targets * self._weight]), places.max() + 2
+        terms = np.column_stack([self._weight, targets * self._weight])
+        n = places.max() + 2
 
         def summed(rows: Any) -> Floats:
-            return np.column_stack(
-                [np.bincount(places[rows], column, n) for column in terms[rows].T]
-            )
+            return np.column_stack([np.bincount(places[rows], term, n) for term in terms[rows].T])
 
         def described(sums: Floats) -> Floats:
-            return np.column_stack(
-                [np.log1p(sums[:, :1].clip(0)), sums[:, 1:] / (sums[:, :1] + PRIOR_ROWS)]
-            )
+            mass, totals = sums[:, :1], sums[:, 1:]
+            return np.column_stack([np.log1p(mass.clip(0)), totals / (mass + PRIOR_ROWS)])
 
-        total, own = summed(slice(None)), np.empty(terms.shape)
+        total = summed(slice(None))
+        own = np.empty(terms.shape)
         for rows in self._folds:
             own[rows] = described((total - summed(rows))[places[rows]])
         return described(total * (1 - 1 / MEAN_FOLDS)), own
@@ -194,7 +204,8 @@ class _Means:
     ) -> tuple[Floats, Floats]:
         table, own = self._of(places, targets)
         products = own[:, 1:] * targets * self._weight
-        covariance, variance = products.sum(axis=0), (own[:, 1:] ** 2 * self._weight).sum(axis=0)
+        covariance = products.sum(axis=0)
+        variance = (own[:, 1:] ** 2 * self._weight).sum(axis=0)
         is_real = covariance > SIGMAS * np.sqrt((products**2).sum(axis=0))
         kept = np.append(counts, is_real & (covariance**2 >= least * len(own) * variance))
         return table[:, kept], own[:, kept]
@@ -209,7 +220,8 @@ class _Means:
 
 
 def _units(X: NDArray[Any], features: Features, weight: Floats, recipe: Recipe) -> Iterator[Unit]:
-    n_numbers, first_code = len(features.middle), len(features.middle) + len(features.gappy)
+    n_numbers = len(features.middle)
+    first_code = n_numbers + len(features.gappy)
     yield Unit(0, 0.0, 0.0, False, 0.0)  # A network needs an input, even if no column varies.
     for j in range(X.shape[1]):
         if first_code <= j < first_code + len(features.ranks):
@@ -221,20 +233,22 @@ def _units(X: NDArray[Any], features: Features, weight: Floats, recipe: Recipe) 
             yield _ramp(j, values[0], values[1], 1.0)
         elif len(values) > 2:
             low, high = _quantiles(values, mass, (TAILS, 1 - TAILS))
-            low, high = (low, high) if low < high else values[[0, -1]]
+            if not low < high:
+                low, high = values[[0, -1]]
             spread = np.sqrt(np.cov(values.clip(low, high), aweights=mass, ddof=0))
             yield _ramp(j, low, high, LINE_SPREAD * (high - low) / spread)
-            knots = _knots(
-                values, mass, recipe.bins if j < n_numbers else min(MEAN_BINS, recipe.bins)
-            )
+            bins = recipe.bins if j < n_numbers else min(MEAN_BINS, recipe.bins)
+            knots = _knots(values, mass, bins)
             for low, high in pairwise(knots):
                 yield _ramp(j, low, high, RAMPS_HEIGHT / math.sqrt(len(knots) - 1))
 
 
 def _knots(values: Floats, mass: Floats, bins: int) -> Floats:
     """Return the ends of bins of equal weight, except that a common value takes up only one."""
-    if bins < 2 or len(values) <= bins + 1:
-        return values[: bins + 1 if bins > 1 else 0]
+    if bins < 2:
+        return values[:0]
+    if len(values) <= bins + 1:
+        return values
     capped = mass
     for _ in range(4):
         capped = np.minimum(mass, capped.sum() / bins)

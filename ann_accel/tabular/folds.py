@@ -18,7 +18,8 @@ def originals(readings: Readings, y: Any) -> Rows:
 
     Rows that are equal only because the columns have few values are separate observations.
     """
-    marks = np.zeros(n := len(y), np.uint64)
+    n = len(y)
+    marks = np.zeros(n, np.uint64)  # a hash of each row
     for column in (*readings.numbers.T, *readings.codes.T, *y.T):
         bits = np.nan_to_num(column.astype(np.float64), nan=-np.pi).view(np.uint64)
         marks = (marks ^ marks >> 29 ^ bits ^ bits >> 32) * np.uint64(0x9E3779B97F4A7C15)

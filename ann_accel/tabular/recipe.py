@@ -38,13 +38,21 @@ def recipe_for(n_rows: int, n_numbers: int, n_categorical: int) -> Recipe:
         batch=int(np.clip(n_rows // 32, 32, usual.batch)),
     )
     if n_rows >= TINY_ROWS:
-        return recipe._replace(
-            epochs=int(np.clip(FEWEST_STEPS * recipe.batch / n_rows, usual.epochs, 256))
-        )
+        epochs = FEWEST_STEPS * recipe.batch / n_rows
+        return recipe._replace(epochs=int(np.clip(epochs, usual.epochs, 256)))
     # With nothing left to chance but the first weights, a weight of two is exactly a repeated row.
-    tiny: dict[str, Any] = {"folds": 0, "batch": TINY_ROWS, "dropout": 0.0, "takes_means": False}
-    tiny |= {"fewest_rows": 1, "dtype": np.float64, "hidden": (32,), "members": 2, "rate": 0.01}
-    return recipe._replace(bins=min(recipe.bins, 2), **tiny)
+    return recipe._replace(
+        bins=min(recipe.bins, 2),
+        fewest_rows=1,
+        takes_means=False,
+        dtype=np.float64,
+        members=2,
+        folds=0,
+        hidden=(32,),
+        batch=TINY_ROWS,
+        rate=0.01,
+        dropout=0.0,
+    )
 
 
 def within_budget(

@@ -23,14 +23,15 @@ def importances(model: Model, parameters: Parameters, held: Examples, rows: Any)
     units = Expansion(*held.expansion)
     rows = rows[: min(MOST_ROWS, MOST_CELLS // len(units.slopes))]
     X, y, weight, *_ = held.subset(rows)
-    first, inputs = dense_layers(parameters)[0], expanded(np, X, units)
-    sums, batch = dense_forward(first, inputs), Batch(X, y.astype(X.dtype), weight)
+    batch = Batch(X, y.astype(X.dtype), weight)
+    inputs = expanded(np, X, units)
+    first = dense_layers(parameters)[0]
+    sums = dense_forward(first, inputs)
 
     def cost(z: Any) -> float:
         if len(parameters) > 2:
-            z = model.wiring.forward(
-                np, parameters[2:], model.wiring.activation.function(np, z)
-            ).sums[-1]
+            hidden = model.wiring.activation.function(np, z)
+            z = model.wiring.forward(np, parameters[2:], hidden).sums[-1]
         return float(loss(np, model, z, batch, Terms(1 / len(rows)))[0])
 
     without = [cost(sums - inputs[:, own] @ first.weights[own]) for own in units.slopes != 0]
@@ -42,6 +43,5 @@ def reweighted(expansion: Any, importance: Any) -> Expansion:
     if not importance.mean() > 0:
         return units
     volume = np.sqrt(importance / importance.mean()).clip(QUIETEST, LOUDEST)
-    return units._replace(
-        gain=(units.gain * (volume @ (units.slopes != 0))).astype(units.gain.dtype)
-    )
+    gain = units.gain * (volume @ (units.slopes != 0))
+    return units._replace(gain=gain.astype(units.gain.dtype))
