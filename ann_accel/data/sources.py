@@ -2,22 +2,18 @@
 
 import math
 import mmap
-import tempfile
-import weakref
-from collections.abc import Generator, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ann_accel.data.collector import Collector
 from ann_accel.data.matrices import READABLE, RowError, float_dtype
 from ann_accel.data.resident import to_host
 from ann_accel.data.targets import as_target_array
-
-T = TypeVar("T")
 
 PIECE_BYTES = 16 << 20  # Larger ones are no faster to check, convert or predict.
 
@@ -39,11 +35,11 @@ class Piece:
             yield
         except RowError as error:
             before, row, after = error.args
-            raise RowError(
-                before, self.first + row, self.source.file_of(self.first + row) + after
-            ) from None
+            row += self.first
+            raise RowError(before, row, self.source.file_of(row) + after) from None
         except ValueError as error:
-            if (rows := len(self.y if self.X is None else self.X)) == self.source.n_rows:
+            rows = len(self.y if self.X is None else self.X)
+            if rows == self.source.n_rows:
                 raise
             raise ValueError(f"In {self.source.span(self.first, rows)}: {error}") from error
 
@@ -63,10 +59,11 @@ class Source:
     granule: float = math.inf  # the rows that its storage decodes at once
 
     def __init__(self, y: Any, weight: Any) -> None:
-        self._y = y if y is None or is_on_disk(y) else as_target_array(y)
-        self._weight = (
-            weight if weight is None or is_on_disk(weight) else np.asanyarray(to_host(weight))
-        )
+        if y is not None and not is_on_disk(y):
+            y = as_target_array(y)
+        if weight is not None and not is_on_disk(weight):
+            weight = np.asanyarray(to_host(weight))
+        self._y, self._weight = y, weight
         for name, values in (("y", self._y), ("sample_weight", self._weight)):
             if np.ndim(values) and values.shape[0] != self.n_rows:
                 raise ValueError(
@@ -81,9 +78,8 @@ class Source:
         size = self.piece_rows(budget)
         for first in range(0, self.n_rows, size):
             rows = slice(first, min(first + size, self.n_rows))
-            yield Piece(
-                self, first, read(self.array, rows) if inputs else None, *self._labels(rows)
-            )
+            X = read(self.array, rows) if inputs else None
+            yield Piece(self, first, X, *self._labels(rows))
 
     def piece_rows(self, budget: int) -> int:
         """A piece may be held several times over, and at twice its width."""
@@ -99,15 +95,14 @@ class Source:
         """Return all rows, with X mapped from a file unless it is small, and the rest in memory."""
         if isinstance(self.array, np.ndarray) and self.array.dtype in READABLE:
             return Piece(self, 0, self.array, *self._labels(slice(0, self.n_rows)))
-        small, labels = self.n_rows * self.row_bytes <= budget // 2, list[Any]()
-        X = Collector(self.n_rows, on_disk=not small)
+        X = Collector(self.n_rows, on_disk=self.n_rows * self.row_bytes > budget // 2)
+        ys, weights = [], []
         for piece in self.pieces(budget):
             odd = piece.X.dtype.kind in "fiu" and piece.X.dtype not in READABLE
             X.add(piece.X.astype(float_dtype(piece.X.dtype)) if odd else piece.X)
-            labels.append((piece.y, piece.weight))
-        y, weight = (
-            np.concatenate(a) if np.ndim(a[0]) else a[0] for a in zip(*labels, strict=True)
-        )
+            ys.append(piece.y)
+            weights.append(piece.weight)
+        y, weight = _joined(ys), _joined(weights)
         return Piece(self, 0, X.result(), y, weight)
 
     def file_of(self, row: int) -> str:
@@ -116,6 +111,11 @@ class Source:
 
     def span(self, first: int, rows: int) -> str:
         return f"rows {first} to {first + rows - 1}{self.file_of(first)}"
+
+
+def _joined(parts: list[Any]) -> Any:
+    """None, or a single number, is the same in every piece."""
+    return np.concatenate(parts) if np.ndim(parts[0]) else parts[0]
 
 
 class ArraySource(Source):
@@ -138,9 +138,8 @@ def check_mapping(array: Any, name: str) -> None:
     """Touching a mapped page that its file no longer has would kill the process."""
     if (mapping := getattr(array, "_mmap", None)) is None:
         return
-    present = (
-        mapping.size() - array.offset // mmap.ALLOCATIONGRANULARITY * mmap.ALLOCATIONGRANULARITY
-    )
+    skipped = array.offset - array.offset % mmap.ALLOCATIONGRANULARITY
+    present = mapping.size() - skipped
     if present < len(mapping):
         start = array.ctypes.data - np.frombuffer(mapping, np.uint8).ctypes.data
         row = max(present - start, 0) // max(array.strides[0], 1) if array.flags.c_contiguous else 0
@@ -158,53 +157,3 @@ def read(array: Any, rows: slice, name: str = "X") -> NDArray[Any]:
             f"damaged or truncated: {error}"
         ) from error
     return values.astype(object) if values.dtype.kind == "T" else values
-
-
-class Collector:
-    """Joins runs of rows into one array: in memory, or in a temporary file that has no name."""
-
-    def __init__(self, n_rows: int, on_disk: bool) -> None:
-        self._n_rows, self._on_disk, self._end = n_rows, on_disk, 0
-
-    def add(self, rows: NDArray[Any]) -> None:
-        if not self._end:
-            self._kind = rows.dtype, (self._n_rows, *rows.shape[1:])
-            if self._on_disk:
-                self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-                weakref.finalize(self, self._file.close)
-            else:
-                self._array = np.empty(self._kind[1], rows.dtype)
-        if self._on_disk:
-            self._write(np.ascontiguousarray(rows, self._kind[0]))
-        else:
-            self._array[self._end : self._end + len(rows)] = rows
-        self._end += len(rows)
-
-    def _write(self, rows: NDArray[Any]) -> None:
-        rest = rows.reshape(-1).view(np.uint8)
-        try:
-            while len(rest):
-                rest = rest[self._file.write(rest.data) :]
-        except OSError as error:
-            raise OSError(
-                error.errno,
-                f"{error.strerror}: training needs {rows[:1].nbytes * self._n_rows:,} bytes in "
-                f"{tempfile.gettempdir()}. Point TMPDIR to a disk with more room.",
-            ) from None
-
-    def result(self) -> NDArray[Any]:
-        if self._end != self._n_rows:
-            raise ValueError(f"The data had {self._n_rows} rows, and then {self._end}: it changed.")
-        if not self._on_disk:
-            return self._array
-        return np.asarray(np.memmap(self._file, self._kind[0], "r", shape=self._kind[1]))
-
-
-def ahead(items: Iterable[T]) -> Generator[T, None, None]:
-    """Make each item on a thread while the one before it is in use."""
-    iterator = iter(items)
-    with ThreadPoolExecutor(1, "ann_accel-reader") as reader:
-        coming = reader.submit(next, iterator, None)
-        while (item := coming.result()) is not None:
-            coming = reader.submit(next, iterator, None)
-            yield item

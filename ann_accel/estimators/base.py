@@ -19,8 +19,10 @@ from sklearn.utils.validation import validate_data
 
 from ann_accel import backends
 from ann_accel.data import memory
+from ann_accel.data.collector import Collector
+from ann_accel.data.prefetch import ahead
 from ann_accel.data.resident import to_host
-from ann_accel.data.sources import ArraySource, Collector, Source, ahead, check_mapping, is_on_disk
+from ann_accel.data.sources import ArraySource, Source, check_mapping, is_on_disk
 from ann_accel.data.targets import as_target_array, as_weights
 from ann_accel.estimators import saving
 from ann_accel.training.examples import Examples

@@ -11,9 +11,11 @@ from sklearn.base import is_classifier
 
 from ann_accel.backends import Backend
 from ann_accel.data import memory
+from ann_accel.data.collector import Collector
 from ann_accel.data.labels import find_classes
 from ann_accel.data.matrices import RowError, chunks, is_missing
-from ann_accel.data.sources import Collector, Source, ahead
+from ann_accel.data.prefetch import ahead
+from ann_accel.data.sources import Source
 from ann_accel.data.targets import as_target_array
 from ann_accel.estimators.calls import Call
 from ann_accel.training.examples import Examples
@@ -29,10 +31,11 @@ SAMPLE_ROWS = 16  # of a stream, that stand for the kind of data that it has
 
 def add_to_digest(digest: Any, examples: Examples) -> None:
     """Hash the numbers in some rows, however they lie in memory."""
-    for array in (*examples.data, *[examples.bounds] * (examples.bounds is not None)):
-        for part in (
-            (array.indptr, array.indices, array.data) if scipy.sparse.issparse(array) else [array]
-        ):
+    arrays = examples.data if examples.bounds is None else [*examples.data, examples.bounds]
+    for array in arrays:
+        is_sparse = scipy.sparse.issparse(array)
+        parts = [array.indptr, array.indices, array.data] if is_sparse else [array]
+        for part in parts:
             digest.update(f"{part.dtype} {part.shape[1:]}".encode())
             for _, chunk in chunks(part):
                 digest.update(np.ascontiguousarray(chunk).data)
@@ -52,13 +55,11 @@ def _sampling(shape: tuple[int, ...], budget: int) -> float:
 
 def _remark(model: Any, given: Examples, kept: Rows) -> str:
     """Name what `missing="drop"` has cost besides rows."""
-    if (
-        not len(kept)
-        and isinstance(given.X, np.ndarray)
-        and (empty := np.isnan(given.X).all(axis=0)).any()
-    ):
-        names = getattr(model, "feature_names_in_", range(given.X.shape[1]))
-        return f", as column {names[empty.argmax()]!r} has none"
+    if not len(kept) and isinstance(given.X, np.ndarray):
+        empty = np.isnan(given.X).all(axis=0)
+        if empty.any():
+            names = getattr(model, "feature_names_in_", range(given.X.shape[1]))
+            return f", as column {names[empty.argmax()]!r} has none"
     if len(kept) and is_classifier(model) and given.y.ndim == 1:
         labels = (given.y[~is_missing(given.y)], given.y[given.target_rows(kept)])
         before, after = (set(find_classes(y).tolist()) for y in labels)
@@ -73,12 +74,15 @@ class InMemory:
     def __init__(self, model: Any, backend: Backend, call: Call, fresh: bool, ranks: Ranks) -> None:
         given, kept = model._examples(backend, call.data, fresh)
         self.dropped = 0 if kept is None else given.n_rows - len(kept)
-        self.remark = _remark(model, given, kept) if kept is not None and self.dropped else ""
-        given = given.subset(kept) if kept is not None and self.dropped else given
+        self.remark = ""
+        if kept is not None and self.dropped:
+            self.remark = _remark(model, given, kept)
+            given = given.subset(kept)
         self.sampling = None
         if ranks.size > 1:
             self.sampling = _sampling(given.X.shape, memory.budget(model.max_memory) // ranks.size)
-        self.n_rows, self._stratifies = given.n_rows, ranks.size == 1 and not given.stepwise
+        self.n_rows = given.n_rows
+        self._stratifies = ranks.size == 1 and not given.stepwise
         if not self.n_rows:
             if ranks.size > 1:
                 raise ValueError(f"Every row of this shard lacks a value{self.remark}.")
@@ -100,7 +104,8 @@ class InMemory:
         return self.encoded, order.validation
 
     def digest(self) -> Any:
-        add_to_digest(digest := hashlib.sha256(), self.encoded)
+        digest = hashlib.sha256()
+        add_to_digest(digest, self.encoded)
         return digest
 
 
@@ -114,23 +119,25 @@ class Streamed:
     def __init__(
         self, model: Any, backend: Backend, call: Call, fresh: bool, source: Source, budget: int
     ) -> None:
-        self._budget, self._digest, self.n_rows = budget, hashlib.sha256(), 0
-        self.remark, self.sampling = "", _sampling((source.n_rows, source.header.shape[1]), budget)
+        self._budget = budget
+        self._digest = hashlib.sha256()
+        self.n_rows = 0
+        self.remark = ""
+        self.sampling = _sampling((source.n_rows, source.header.shape[1]), budget)
         found = _classes(source, budget, model.missing == "drop") if is_classifier(model) else None
-        direct = (
-            window_rows(source.row_bytes, source.granule, budget) >= FEWEST_STRATA * source.granule
-        )
-        direct |= source.granule == 1
-        X, labels = (Collector(source.n_rows, on_disk=True) for _ in range(2))
+        window = window_rows(source.row_bytes, source.granule, budget)
+        direct = source.granule == 1 or window >= FEWEST_STRATA * source.granule
+        X = Collector(source.n_rows, on_disk=True)
+        labels = Collector(source.n_rows, on_disk=True)
         skipped = []  # the lengths of leading pieces with no row to keep
         with closing(ahead(source.pieces(budget))) as pieces:
             for piece in pieces:
                 with piece.located():
-                    given, kept = model._examples(
-                        backend, (piece, piece.y, piece.weight), fresh and not piece.first
-                    )
+                    data = (piece, piece.y, piece.weight)
+                    given, kept = model._examples(backend, data, fresh and not piece.first)
                     kept = slice(None) if kept is None else kept
-                    if len(y := given.y[kept]):
+                    y = given.y[kept]
+                    if len(y):
                         y = self._encoded(model, call, fresh, given, y, found)
                 if not direct:
                     X.add(given.X)
@@ -139,7 +146,8 @@ class Streamed:
                     continue
                 while skipped:
                     labels.add(np.zeros(skipped.pop(), self._record))
-                labels.add(records := self._records(given, kept, y))
+                records = self._records(given, kept, y)
+                labels.add(records)
                 self.n_rows += len(y)
                 if call.checkpoint is not None:
                     add_to_digest(self._digest, Examples(given.X, records.view(np.uint8)))
@@ -158,9 +166,9 @@ class Streamed:
         # Targets that are whole numbers in this piece may have a gap, and be floats, in another.
         exact = is_classifier(model) or y.dtype == np.float32
         fields = [("kept", bool), ("y", y.dtype if exact else np.float64, y.shape[1:])]
-        self._record = np.dtype(
-            fields + [("weight", np.float64, (1,))] * (given.weight is not None)
-        )
+        if given.weight is not None:
+            fields.append(("weight", np.float64, (1,)))
+        self._record = np.dtype(fields)
         n = min(SAMPLE_ROWS, len(y))
         weight = None if given.weight is None else np.ones((n, 1))
         self.encoded = Examples(np.array(given.X[:n]), y[:n].astype(self._record["y"].base), weight)
@@ -169,7 +177,8 @@ class Streamed:
     def _records(self, given: Examples, kept: Any, y: Any) -> Any:
         records = np.zeros(given.n_rows, self._record)
         if len(y):
-            records["kept"][kept], records["y"][kept] = True, y
+            records["kept"][kept] = True
+            records["y"][kept] = y
             if given.weight is not None:
                 records["weight"][kept] = given.weight[kept]
         return records
@@ -196,13 +205,14 @@ def _classes(source: Source, budget: int, drops: bool) -> Any:
         if y.ndim == 2:
             return None
         with piece.located():
-            if (gaps := is_missing(y)).any():
+            gaps = is_missing(y)
+            if gaps.any():
                 if not drops:
-                    raise RowError(
-                        "Input y contains NaN or a missing label, in row ", int(gaps.argmax()), "."
-                    )
+                    row = int(gaps.argmax())
+                    raise RowError("Input y contains NaN or a missing label, in row ", row, ".")
                 y = y[~gaps]
-            found = [_all_labels([*found, find_classes(y)])] if len(y) else found
+            if len(y):
+                found = [_all_labels([*found, find_classes(y)])]
     return found[0] if found else None
 
 
@@ -223,7 +233,6 @@ def supply_for(
             'Use "mean" or "median", or raise max_memory.'
         )
     piece = source.whole(budget)
+    call = call._replace(data=(piece, piece.y, piece.weight))
     with piece.located():
-        return InMemory(
-            model, backend, call._replace(data=(piece, piece.y, piece.weight)), fresh, ranks
-        )
+        return InMemory(model, backend, call, fresh, ranks)

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ann_accel.data.sources import ahead, check_mapping, read
+from ann_accel.data.prefetch import ahead
+from ann_accel.data.sources import check_mapping, read
 from ann_accel.training.examples import Examples, joined
 from ann_accel.training.order import Bookmark, RowOrder, Window
 from ann_accel.training.split import Rows, Split, held_out_count
@@ -59,22 +60,22 @@ class WindowOrder:
         source: np.random.RandomState | Bookmark,
     ) -> None:
         n_rows, granule = len(store.labels), store.granule
-        self._store, self._size = store, window_rows(store.row_bytes, granule, budget)
+        self._store = store
+        self._size = window_rows(store.row_bytes, granule, budget)
         self._strata = max(min(MOST_STRATA, self._size // max(granule, SHORTEST_RUN)), 1)
         self._granules = math.ceil(n_rows / granule)
-        self._windows = math.ceil(
-            self._granules / (self._size // granule // self._strata * self._strata)
-        )
+        per_window = self._size // granule // self._strata * self._strata
+        self._windows = math.ceil(self._granules / per_window)
         self._runs = RowOrder(Split(self._strata * self._windows), source)
-        self.bookmark, self._is_shuffled = self._runs.bookmark, False
+        self.bookmark = self._runs.bookmark
+        self._is_shuffled = False
         self._buffers = [np.empty((self._size, store.X.shape[1]), store.dtype) for _ in range(2)]
 
         self._held = np.empty(0, np.int64)
         if fraction is not None:  # One row from each of so many equal stretches.
             most = max(int(budget * HELD_SHARE) // (2 * store.row_bytes + BOOKKEEPING_BYTES), 2)
-            edges = np.linspace(0, n_rows, min(held_out_count(n_rows, fraction), most) + 1).astype(
-                np.int64
-            )
+            count = min(held_out_count(n_rows, fraction), most)
+            edges = np.linspace(0, n_rows, count + 1).astype(np.int64)
             held = self._runs.first_generator().randint(edges[:-1], edges[1:], dtype=np.int64)
             self._held = held[store.labels["kept"][held]]
         self.n_rows = store.n_kept - len(self._held)
@@ -93,29 +94,24 @@ class WindowOrder:
             yield self._read(np.array([first]), np.array([min(first + self._size, n_rows)]), buffer)
 
     def held_out(self) -> Examples:
-        X, end = np.empty((len(self._held), self._store.X.shape[1]), self._store.dtype), 0
-        for first in range(0, len(self._store.labels), self._size):
-            start, end = end, int(self._held.searchsorted(first + self._size))
-            X[start:end] = read(self._store.X, slice(first, first + self._size))[
-                self._held[start:end] - first
-            ]
-        return self._store.examples(X, self._store.labels[self._held])
+        store = self._store
+        X = np.empty((len(self._held), store.X.shape[1]), store.dtype)
+        for first in range(0, len(store.labels), self._size):
+            start, end = self._held.searchsorted([first, first + self._size])
+            rows = self._held[start:end] - first
+            X[start:end] = read(store.X, slice(first, first + self._size))[rows]
+        return store.examples(X, store.labels[self._held])
 
     def _read(self, starts: Rows, ends: Rows, buffer: NDArray[Any]) -> tuple[Examples, Rows]:
         store, lengths = self._store, ends - starts
         shifts = starts - (lengths.cumsum() - lengths)
         rows = np.arange(lengths.sum()) + shifts.repeat(lengths)
-        if (
-            isinstance(store.X, np.ndarray)
-            and store.X.flags.c_contiguous
-            and store.X.dtype == store.dtype
-        ):
+        is_plain = isinstance(store.X, np.ndarray) and store.X.flags.c_contiguous
+        if is_plain and store.X.dtype == store.dtype:
             check_mapping(store.X, "X")  # One call, so that training never waits for the GIL.
             np.asarray(store.X).take(rows, 0, buffer[: len(rows)], "clip")
         else:
-            for start, end, shift in zip(
-                starts.tolist(), ends.tolist(), shifts.tolist(), strict=True
-            ):
+            for start, end, shift in np.column_stack([starts, ends, shifts]).tolist():
                 buffer[start - shift : end - shift] = read(store.X, slice(start, end))
         labels = store.labels.take(rows)
         first, last = self._held.searchsorted([starts, ends])
@@ -135,7 +131,8 @@ class WindowOrder:
         reader = self._dealt if self._is_shuffled else partial(self._consecutive, size)
         for examples, rows in reader(lambda: buffers[0]):
             whole = len(rows) // size * size
-            spare += [examples.subset(rows[whole:])] * (whole < len(rows))
+            if whole < len(rows):
+                spare.append(examples.subset(rows[whole:]))
             if whole:
                 yield examples, rows[:whole]
                 buffers.reverse()
@@ -145,7 +142,8 @@ class WindowOrder:
                 spare = [examples.subset(np.arange(len(rows), examples.n_rows))]
                 yield examples, rows
         if any(part.n_rows for part in spare):
-            yield (examples := joined(spare)), np.arange(examples.n_rows)
+            examples = joined(spare)
+            yield examples, np.arange(examples.n_rows)
 
     def _dealt(self, free: Callable[[], NDArray[Any]]) -> Iterator[tuple[Examples, Rows]]:
         draws, n_rows = self._runs.training, len(self._store.labels)
@@ -153,15 +151,9 @@ class WindowOrder:
         runs = draws.reshape(self._strata, -1).argsort(axis=1)
         runs += np.arange(self._strata)[:, None] * self._windows
         for numbers in runs.T:
-            edges = (
-                np.array([numbers, numbers + 1])
-                * self._granules
-                // len(draws)
-                * self._store.granule
-            )
-            examples, rows = self._read(
-                edges[0].clip(max=n_rows), edges[1].clip(max=n_rows), free()
-            )
+            granules = np.array([numbers, numbers + 1]) * self._granules // len(draws)
+            starts, ends = (granules * self._store.granule).clip(max=n_rows)
+            examples, rows = self._read(starts, ends, free())
             random.shuffle(rows)
             yield examples, rows
 

@@ -1,0 +1,50 @@
+"""Joins runs of rows into one array: in memory, or in a temporary file that has no name."""
+
+import tempfile
+import weakref
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Collector:
+    """The first run of rows decides the array's type and width."""
+
+    def __init__(self, n_rows: int, on_disk: bool) -> None:
+        self._n_rows, self._on_disk = n_rows, on_disk
+        self._end = 0
+
+    def add(self, rows: NDArray[Any]) -> None:
+        if not self._end:
+            self._dtype = rows.dtype
+            self._shape = (self._n_rows, *rows.shape[1:])
+            if self._on_disk:
+                self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+                weakref.finalize(self, self._file.close)
+            else:
+                self._array = np.empty(self._shape, self._dtype)
+        if self._on_disk:
+            self._write(np.ascontiguousarray(rows, self._dtype))
+        else:
+            self._array[self._end : self._end + len(rows)] = rows
+        self._end += len(rows)
+
+    def _write(self, rows: NDArray[Any]) -> None:
+        rest = rows.reshape(-1).view(np.uint8)
+        try:
+            while len(rest):
+                rest = rest[self._file.write(rest.data) :]
+        except OSError as error:
+            raise OSError(
+                error.errno,
+                f"{error.strerror}: training needs {rows[:1].nbytes * self._n_rows:,} bytes in "
+                f"{tempfile.gettempdir()}. Point TMPDIR to a disk with more room.",
+            ) from None
+
+    def result(self) -> NDArray[Any]:
+        if self._end != self._n_rows:
+            raise ValueError(f"The data had {self._n_rows} rows, and then {self._end}: it changed.")
+        if not self._on_disk:
+            return self._array
+        return np.asarray(np.memmap(self._file, self._dtype, "r", shape=self._shape))

@@ -1,0 +1,17 @@
+"""Overlaps the reading of data with its use."""
+
+from collections.abc import Generator, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def ahead(items: Iterable[T]) -> Generator[T, None, None]:
+    """Make each item on a thread while the one before it is in use."""
+    iterator = iter(items)
+    with ThreadPoolExecutor(1, "ann_accel-reader") as reader:
+        coming = reader.submit(next, iterator, None)
+        while (item := coming.result()) is not None:
+            coming = reader.submit(next, iterator, None)
+            yield item
