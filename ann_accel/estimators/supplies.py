@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -104,6 +105,11 @@ class InMemory:
         return self.encoded, order.validation
 
     def digest(self) -> Any:
+        return self._digest.copy()
+
+    @cached_property
+    def _digest(self) -> Any:
+        """An ensemble asks for it before its members' threads start, and they only copy it."""
         digest = hashlib.sha256()
         add_to_digest(digest, self.encoded)
         return digest

@@ -10,6 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_equal
 
 from ann_accel import EpochCallback, MLPRegressor, RNNRegressor, storage
+from ann_accel.estimators import supplies
 from ann_accel.training import batches, descent
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -213,3 +214,13 @@ def test_every_format_version_resumes(tmp_path, version):
     actual, epochs = resumed(MLPRegressor(**TINY), *data, checkpoint=tmp_path / "fit")
     assert epochs == [3, 4, 5, 6]
     assert_allclose(actual["loss_curve_"], MLPRegressor(**TINY).fit(*data).loss_curve_)
+
+
+def test_an_ensemble_hashes_its_data_once(tmp_path, monkeypatch):
+    hashed, add = [], supplies.add_to_digest
+    monkeypatch.setattr(supplies, "add_to_digest", lambda *a: hashed.append(a) or add(*a))
+    first = MLPRegressor(**TINY, n_ensemble=3, n_threads=2).fit(X, Y, checkpoint=tmp_path / "fit")
+    assert len(hashed) == 1
+    again = MLPRegressor(**TINY, n_ensemble=3, n_threads=1).fit(X, Y, checkpoint=tmp_path / "fit")
+    assert len(hashed) == 2
+    assert_equal(again.predict(X), first.predict(X))
