@@ -12,7 +12,8 @@ from ann_accel.plan.graph import Node
 class Writer:
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self._depth, self._numbers = 0, count()
+        self._depth = 0
+        self._numbers = count()
 
     def line(self, text: str) -> None:
         self.lines.append("  " * self._depth + text)
@@ -87,7 +88,8 @@ class Block:
 
     def _element(self, node: Node, buffer: Buffer, row: str, column: str) -> str:
         if buffer.form == "shared":
-            row, column = f"({row} - {self.tile.first_row})", f"{column} - {self.tile.first_column}"
+            row = f"({row} - {self.tile.first_row})"
+            column = f"{column} - {self.tile.first_column}"
             base = f"(real*)((char*)shared + {buffer.offset})"
         else:
             kind = "unsigned short" if buffer.form == "bfloat16" else "real"
@@ -97,7 +99,8 @@ class Block:
             base = f"({kind}*)(arena + {buffer.offset}LL + {offset})"
             if node.op in ("start", "store_carry"):  # These have a row for each sequence.
                 row = f"{row} - {self.tile.first_row} + {self.tile.position}"
-            row, column = (column, row) if buffer.form == "transposed" else (row, column)
+            if buffer.form == "transposed":
+                row, column = column, row
             row = f"(long long)({row})"
         return f"({base})[{row} * {buffer.stride} + {column}]"
 

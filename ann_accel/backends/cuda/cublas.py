@@ -57,9 +57,11 @@ class Multiplier:
     ) -> None:
         self._compute, self._operand, self._result = _TYPES[precision]
         scale = ctypes.c_double if precision == "float64" else ctypes.c_float
-        self._one, self._zero, self._cleanup = scale(1), scale(0), cleanup
+        self._one, self._zero = scale(1), scale(0)
+        self._cleanup = cleanup
         self._where = (c_void_p(workspace), c_size_t(WORKSPACE_BYTES), c_void_p(stream))
-        self._handle, self._preference = _handle(card), self._create("MatmulPreference")
+        self._handle = _handle(card)
+        self._preference = self._create("MatmulPreference")
         self._set("MatmulPreference", self._preference, _MAX_WORKSPACE, c_uint64(WORKSPACE_BYTES))
 
     def _create(self, kind: str, *arguments: Any) -> c_void_p:
@@ -69,9 +71,13 @@ class Multiplier:
         return handle
 
     def _set(self, kind: str, handle: c_void_p, attribute: int, value: Any) -> None:
-        _call(
-            f"{kind}SetAttribute", handle, attribute, byref(value), c_size_t(ctypes.sizeof(value))
-        )
+        size = c_size_t(ctypes.sizeof(value))
+        _call(f"{kind}SetAttribute", handle, attribute, byref(value), size)
+
+    def _described(self, matrix: Matrix, kind: int) -> tuple[c_void_p, c_void_p]:
+        """Return a matrix's address and layout."""
+        sizes = (c_uint64(matrix.width), c_uint64(matrix.height), c_int64(matrix.stride))
+        return c_void_p(matrix.address), self._create("MatrixLayout", kind, *sizes)
 
     def prepare(self, a: Matrix, b: Matrix, c: Matrix) -> tuple[Any, ...]:
         """Choose an algorithm for c = a @ b, and return what `multiply` takes.
@@ -81,15 +87,9 @@ class Multiplier:
         product = self._create("MatmulDesc", self._compute, self._result)
         self._set("MatmulDesc", product, _TRANSPOSE_A, c_int32(b.transposed))
         self._set("MatmulDesc", product, _TRANSPOSE_B, c_int32(a.transposed))
-        left, right, result = (
-            (
-                c_void_p(m.address),
-                self._create(
-                    "MatrixLayout", kind, c_uint64(m.width), c_uint64(m.height), c_int64(m.stride)
-                ),
-            )
-            for m, kind in ((b, self._operand), (a, self._operand), (c, self._result))
-        )
+        left = self._described(b, self._operand)
+        right = self._described(a, self._operand)
+        result = self._described(c, self._result)
         choice, found = (c_uint64 * _HEURISTIC_WORDS)(), c_int32()
         layouts = (left[1], right[1], result[1], result[1])
         wanted = (self._preference, 1, choice, byref(found))

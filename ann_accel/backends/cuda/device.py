@@ -62,8 +62,14 @@ def library(card: int | None = None) -> Library:
     import cupy
 
     card = cupy.cuda.Device(card).id  # Other threads have their own current card.
-    scope, stage, room = partial(_scope, card), partial(_stage, card), partial(_room, card)
-    return Library(xp, _upload, cupy.asnumpy, scope=scope, stage=stage, room=room)
+    return Library(
+        xp,
+        _upload,
+        cupy.asnumpy,
+        scope=partial(_scope, card),
+        stage=partial(_stage, card),
+        room=partial(_room, card),
+    )
 
 
 def count() -> int:

@@ -87,28 +87,38 @@ class Buffer(NamedTuple):
         return self.offset + self.offset_per_row * rows + self.offset_per_step * steps
 
 
+def _readers(plan: Plan) -> dict[Node, list[Node]]:
+    """Return for each value the nodes of other kernels that read it."""
+    nodes = plan.nodes
+    kernel_of = {node: kernel for kernel in plan.kernels for node in kernel.nodes}
+    readers: dict[Node, list[Node]] = {node: [] for node in (*plan.state, *nodes)}
+    for node in nodes:
+        for arg in node.args:
+            if arg in readers and kernel_of.get(arg) is not kernel_of[node]:
+                readers[arg].append(node)
+    return readers
+
+
 class Layout:
     def __init__(self, plan: Plan, dtype: np.dtype[Any], large: frozenset[int], narrow: bool):
         """With `narrow`, the library reads bfloat16 copies of its operands."""
-        nodes = plan.nodes
-        self.plan, self.dtype, self.library = plan, dtype, {nodes[i] for i in large}
+        self.plan, self.dtype = plan, dtype
+        self.library = {plan.nodes[i] for i in large}
         self.operand_form = "bfloat16" if narrow else "plain"
         self.launches = [launch for stage in plan.stages for launch in self._launches(stage)]
         self.buffers: dict[Node, dict[str, Buffer]] = {}
         self.end = Buffer(0, 0, 0, 0, "plain")  # where the next buffer would start
         self.shared_bytes: dict[Piece, int] = {}
-
-        kernel_of = {node: kernel for kernel in plan.kernels for node in kernel.nodes}
-        piece_of = {node: piece for piece in self.pieces for node in piece.nodes}
-        readers: dict[Node, list[Node]] = {node: [] for node in (*plan.state, *nodes)}
-        for node in nodes:
-            for arg in node.args:
-                if arg in readers and kernel_of.get(arg) is not kernel_of[node]:
-                    readers[arg].append(node)
         for node in plan.state:  # These come first, so that they move as one block.
             self.buffers[node] = {"plain": self._allocate(node.shape, "plain")}
         self.state_bytes = self.end.offset
-        for node, reading in readers.items():
+        self._place_values()
+
+    def _place_values(self) -> None:
+        """Give each value a buffer in every form that it is read in."""
+        plan = self.plan
+        piece_of = {node: piece for piece in self.pieces for node in piece.nodes}
+        for node, reading in _readers(plan).items():
             piece = piece_of.get(node)
             if node.op == "store_carry":
                 self.buffers[node] = self.buffers[node.start]
@@ -128,21 +138,23 @@ class Layout:
 
     def _launches(self, stage: Sequence[Group]) -> list[Launch]:
         """Line the groups up at their ends, so that all of a stage's updates are one launch."""
-        pending: list[list[Piece | Node]] = []
-        for group in stage:
-            pending.append([])
-            for large, run in groupby(group.kernels, lambda k: k.nodes[0] in self.library):
-                kernels = tuple(run)
-                pending[-1] += (
-                    [k.nodes[0] for k in kernels] if large else [Piece(group.shape, kernels)]
-                )
+        pending = [self._parts(group) for group in stage]
         launches: list[Launch] = []
         while last := [parts.pop() for parts in pending if parts]:
-            pieces = tuple(part for part in last if isinstance(part, Piece))
-            launches[:0] = [part for part in last if isinstance(part, Node)] + [pieces] * bool(
-                pieces
-            )
+            if pieces := tuple(part for part in last if isinstance(part, Piece)):
+                launches.insert(0, pieces)
+            launches[:0] = [part for part in last if isinstance(part, Node)]
         return launches
+
+    def _parts(self, group: Group) -> list[Piece | Node]:
+        """Cut a group at the products that go to the library."""
+        parts: list[Piece | Node] = []
+        for large, kernels in groupby(group.kernels, lambda k: k.nodes[0] in self.library):
+            if large:
+                parts += [kernel.nodes[0] for kernel in kernels]
+            else:
+                parts.append(Piece(group.shape, tuple(kernels)))
+        return parts
 
     def _form(self, node: Node, reader: Node) -> str:
         if reader in self.library:
@@ -167,6 +179,7 @@ class Layout:
         """Keep a value that never leaves its block in shared memory, while there is room."""
         height, width = piece.tile[0], piece.tile[1] or node.shape[1]
         used = self.shared_bytes.get(piece, 0)
-        if (needed := used + height * width * self.dtype.itemsize) <= SHARED_BYTES:
+        needed = used + height * width * self.dtype.itemsize
+        if needed <= SHARED_BYTES:
             self.buffers[node]["shared"] = Buffer(used, 0, 0, width, "shared")
             self.shared_bytes[piece] = needed

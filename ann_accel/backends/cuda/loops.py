@@ -30,13 +30,17 @@ _REDUCTIONS = {"row_sum": _SUM, "tile_sums": _SUM, "row_max": (OPERATIONS["maxim
 
 
 def c_kind(node: Node, real: str = "real") -> str:
-    return "bool" if node.op in MASKS else "unsigned" if node.op in BITS | COUNTERS else real
+    if node.op in MASKS:
+        return "bool"
+    return "unsigned" if node.op in BITS | COUNTERS else real
 
 
 def literal(number: float) -> str:
     if math.isfinite(number):
         return repr(number)
-    return "INFINITE - INFINITE" if math.isnan(number) else "-" * (number < 0) + "INFINITE"
+    if math.isnan(number):
+        return "INFINITE - INFINITE"
+    return "-INFINITE" if number < 0 else "INFINITE"
 
 
 class Loop:
@@ -48,7 +52,8 @@ class Loop:
         self._row = block.at(block.row)
 
     def emit(self) -> None:
-        block, emit, width = self._block, self._emit, self._nodes[0].extent[1]
+        block, emit = self._block, self._emit
+        width = self._nodes[0].extent[1]
         self._known |= {n: self._total(n.args[0]) for n in self._nodes if n.op == "total"}
         totals = {
             node: emit.let("real", literal(_REDUCTIONS[node.op][1]))
@@ -74,7 +79,8 @@ class Loop:
                 block.store(node, self._row if by_row else block.tile.number, "0", result)
 
     def _total(self, pieces: Node) -> str:
-        block, total = self._block, self._emit.let("real", 0)
+        block = self._block
+        total = self._emit.let("real", 0)
         tiles = next(piece for piece in block.layout.pieces if pieces in piece.nodes).tiles(0)
         with self._emit.loop("thread", tiles, THREADS) as tile:
             self._emit.line(f"{total} += {block.load(pieces, tile, '0')};")
@@ -103,20 +109,20 @@ class Loop:
         return self._emit.let(c_kind(node, kind), expression)
 
     def _value(self, node: Node, column: str) -> str:
-        if node not in self._known:
-            if node.free and node.shape == (1, 1):
-                self._known[node] = self._let(node, self._scalar(node))
-            elif node.free and node.args:
-                self._known[node] = self._computed(node, column)
-            elif node.free:
-                self._known[node] = self._let(node, self._row if node.by_row else column)
-            else:
-                place = (
-                    "0" if size == 1 else i
-                    for size, i in zip(node.shape, (self._row, column), strict=True)
-                )
-                self._known[node] = self._let(node, self._block.load(node, *place))
-        return self._known[node]
+        if node in self._known:
+            return self._known[node]
+        if not node.free:
+            height, width = node.shape
+            place = ("0" if height == 1 else self._row, "0" if width == 1 else column)
+            value = self._let(node, self._block.load(node, *place))
+        elif node.shape == (1, 1):
+            value = self._let(node, self._scalar(node))
+        elif node.args:
+            value = self._computed(node, column)
+        else:
+            value = self._let(node, self._row if node.by_row else column)
+        self._known[node] = value
+        return value
 
     def _scalar(self, node: Node) -> str:
         """Compute a function of the step's scalars in double precision, as Python would."""

@@ -26,7 +26,8 @@ def emit_product(block: Block, node: Node) -> None:
     emit, tile = block.emit, block.tile
     width = tile.most_columns or node.shape[1]
     lanes = min(max(1 << (width - 1).bit_length(), FEWEST_LANES), MOST_LANES)
-    slices, lane, own_slice = THREADS // lanes, f"thread % {lanes}", f"thread / {lanes}"
+    slices = THREADS // lanes
+    lane, own_slice = f"thread % {lanes}", f"thread / {lanes}"
     batch = "step.total" if node.args[0].timed else "rows"
     depth = node.args[0].shape[1] if node.by_row else batch
     first, end = block.columns(node.shape[1])
@@ -36,7 +37,8 @@ def emit_product(block: Block, node: Node) -> None:
     ]
 
     with emit.loop(first, end, lanes) as start:
-        column, sums = emit.let("int", f"{start} + {lane}"), [emit.let("real", 0) for _ in rows]
+        column = emit.let("int", f"{start} + {lane}")
+        sums = [emit.let("real", 0) for _ in rows]
         with emit.when(f"{column} < {end}"):
             emit.line(f"#pragma unroll {UNROLL}")
             with emit.loop(own_slice, depth, slices) as k:

@@ -7,13 +7,7 @@ from typing import NamedTuple
 
 from ann_accel.backends.compiled import CACHED_PROGRAMS, Signature, Source, ceil_divide, plan_for
 from ann_accel.backends.cuda.blocks import Block, Tile, Writer
-from ann_accel.backends.cuda.layout import (
-    BLOCK_ROWS,
-    ROW_TILE,
-    THREADS,
-    Layout,
-    Piece,
-)
+from ann_accel.backends.cuda.layout import BLOCK_ROWS, ROW_TILE, THREADS, Layout, Piece
 from ann_accel.backends.cuda.loops import Loop
 from ann_accel.backends.cuda.products import emit_product
 from ann_accel.backends.cuda.sources import c_type, emit_gather, emit_sparse_product
@@ -54,7 +48,8 @@ class Program(NamedTuple):
 
 @lru_cache(CACHED_PROGRAMS)
 def generate(signature: Signature, large: frozenset[int], narrow: bool) -> Program:
-    layout, emit = Layout(plan_for(signature), signature.dtype, large, narrow), Writer()
+    layout = Layout(plan_for(signature), signature.dtype, large, narrow)
+    emit = Writer()
     emit.line(f"typedef {c_type(signature.dtype)} real;")
     emit.line(INFINITE)
     prelude = _PRELUDE.replace("DATA", str(3 * len(signature.sources)))
@@ -83,7 +78,8 @@ def _kernel(emit: Writer, name: str) -> Iterator[None]:
 
 def _emit_refresh(block: Block) -> None:
     emit, layout = block.emit, block.layout
-    for node in (node for node in layout.plan.state if len(layout.buffers[node]) > 1):
+    copied = [node for node in layout.plan.state if len(layout.buffers[node]) > 1]
+    for node in copied:
         with (
             emit.loop("blockIdx.x", node.shape[0], REFRESH_BLOCKS) as row,
             emit.loop("thread", node.shape[1], THREADS) as column,
@@ -116,9 +112,10 @@ def _emit_launch(
 
 def _emit_tile(block: Block, kernels: Sequence[Kernel], sources: Sequence[Source]) -> None:
     for kernel in kernels:
+        node = kernel.nodes[0]
         if kernel.is_loop:
             Loop(block, kernel).emit()
-        elif (node := kernel.nodes[0]).op == "data":
+        elif node.op == "data":
             emit_gather(block, node, sources[node.detail])
         elif node.is_sparse_product:
             emit_sparse_product(block, node, sources[0])
@@ -143,8 +140,7 @@ def _tile(emit: Writer, piece: Piece, number: str) -> Tile:
     height, width = piece.tile
     across = ceil_divide(piece.shape[1], width) if piece.shape else 1
     first_row = emit.let("int", f"{number} / {across} * {height}")
-    rows = emit.let(
-        "int", f"lesser({height}, {piece.shape[0] if piece.shape else 'rows'} - {first_row})"
-    )
+    all_rows = piece.shape[0] if piece.shape else "rows"
+    rows = emit.let("int", f"lesser({height}, {all_rows} - {first_row})")
     first_column = emit.let("int", f"{number} % {across} * {width}")
     return Tile(number, first_row, rows, height, first_column, width)

@@ -11,12 +11,7 @@ import cupy
 import numpy as np
 from numpy.typing import NDArray
 
-from ann_accel.backends.compiled import (
-    Signature,
-    checked_steps,
-    heights_of,
-    plan_for,
-)
+from ann_accel.backends.compiled import Signature, checked_steps, heights_of, plan_for
 from ann_accel.backends.convoy import Convoy
 from ann_accel.backends.cuda import cublas, device
 from ann_accel.backends.cuda.layout import THREADS, capacity, large_products
@@ -36,6 +31,10 @@ def _addresses(array: Any) -> list[int]:
     return [array.data.ptr, *array.strides]
 
 
+def _is_broadcast_zero(array: NDArray[Any]) -> bool:
+    return not any(array.strides) and not array.flat[0]
+
+
 class GraphRunner:
     """Everything that a graph touches is allocated first, and lives as long as the graph."""
 
@@ -48,7 +47,9 @@ class GraphRunner:
         cleanup: ExitStack,
     ) -> None:
         cleanup.callback(self.__dict__.clear)  # Frees the card's memory, whoever still holds us.
-        self._library, self._done, self._heights = library, 0, heights_of(job)
+        self._library = library
+        self._heights = heights_of(job)
+        self._done = 0
         self._bounds = library.upload(job.timeline.bounds) if job.timeline else None
         upload = partial(convoy.shared, upload=library.upload) if convoy else library.upload
         self._job = job = job._replace(data=[upload(array) for array in job.data])
@@ -60,12 +61,10 @@ class GraphRunner:
             large = large_products(plan_for(signature), job.max_rows)
             self._layout, source = generate(signature, large, precision == "bfloat16")
             module = device.module(source)
-        launches = enumerate(self._layout.launches)
-        names = [
-            "advance",
-            "refresh",
-            *(f"launch_{i}" for i, x in launches if not isinstance(x, Node)),
-        ]
+        names = ["advance", "refresh"]
+        for i, launch in enumerate(self._layout.launches):
+            if not isinstance(launch, Node):
+                names.append(f"launch_{i}")
         self._kernels = {name: module.get_function(name) for name in names}
         for kernel in self._kernels.values():
             kernel.compile()  # Nothing may load during a capture.
@@ -92,11 +91,10 @@ class GraphRunner:
         self._kernels[name](grid, (threads,), tuple(map(np.int64, arguments)))
 
     def _matrix(self, node: Node, form: str, rows: int, transposed: bool = False) -> cublas.Matrix:
-        buffer, (height, width) = self._layout.buffers[node][form], node.shape
+        buffer = self._layout.buffers[node][form]
         address = self._arena.data.ptr + buffer.start(self._heights)
-        return cublas.Matrix(
-            address, rows if height == ROWS else height, width, buffer.stride, transposed
-        )
+        height = rows if node.shape[0] == ROWS else node.shape[0]
+        return cublas.Matrix(address, height, node.shape[1], buffer.stride, transposed)
 
     def _captured(self, rows: int, n_steps: int, models: int) -> Any:
         layout, form = self._layout, self._layout.operand_form
@@ -124,9 +122,11 @@ class GraphRunner:
         return graph
 
     def run(self, steps: Steps) -> Any:
-        node, steps = self._layout.plan.output, checked_steps(self._job, steps)
+        node = self._layout.plan.output
+        steps = checked_steps(self._job, steps)
         steps, times = timetable(self._job.timeline, steps, self._heights[STEPS], node.timed)
-        (order, starts, counts, scalars), blank = steps, 0 * steps.starts
+        order, starts, counts, scalars = steps
+        blank = np.zeros_like(starts)
         timing = (blank, blank) if times.totals is None else (times.marks, times.totals)
         positions = counts.cumsum() - counts
         table = np.column_stack([starts, counts, positions, *timing, scalars.view(np.int64), blank])
@@ -140,7 +140,8 @@ class GraphRunner:
         # Only the library's products have their row count fixed by the capture.
         sizes = counts.tolist() if self._layout.library else [self._job.max_rows] * len(counts)
         if self._convoy:
-            done, kind = self._done, (self._layout, *self._heights.values(), len(sizes))
+            done = self._done  # Only the runner that launches counts the steps as it goes.
+            kind = (self._layout, *self._heights.values(), len(sizes))
             self._convoy.join(kind, call, partial(self._replay, sizes))
             self._done = done + len(sizes)
         else:
@@ -149,14 +150,16 @@ class GraphRunner:
 
     def _replay(self, sizes: list[int], calls: list[list[int]]) -> None:
         """Take several models, or only this one, through steps of so many rows."""
-        if (models := len(calls)) not in self._calls:
+        models = len(calls)
+        if models not in self._calls:
             self._calls[models] = cupy.empty((models, len(calls[0])), np.int64)
         self._calls[models].set(np.array(calls, np.int64))
         for rows, run in groupby(sizes):
             remaining = len(list(run))
             for length in GRAPH_STEPS:
                 replays, remaining = divmod(remaining, length)
-                if replays and (key := (rows, length, models)) not in self._graphs:
+                key = (rows, length, models)
+                if replays and key not in self._graphs:
                     self._graphs[key] = self._captured(*key)
                 for _ in range(replays):
                     self._done += length  # An interrupt is most likely to land in the launch.
@@ -172,8 +175,9 @@ class GraphRunner:
         return np.ndarray(node.shape, dtype, image, buffer.offset - origin, strides)
 
     def write(self, state: Sequence[NDArray[Any]], first: int = 0) -> None:
-        blank = [not (any(array.strides) or array.flat[0]) for array in state]
-        n = len(state) - [*blank[::-1], False].index(False)  # Trailing zeros need not travel.
+        n = len(state)
+        while n and _is_broadcast_zero(state[n - 1]):  # Trailing zeros need not travel.
+            n -= 1
         start, middle, end = (self._offsets[first + count] for count in (0, n, len(state)))
         image = np.zeros(middle - start, np.uint8)
         for node, array in zip(self._layout.plan.state[first : first + n], state, strict=False):

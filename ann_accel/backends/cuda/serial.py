@@ -40,7 +40,8 @@ class _Machine:
         return [f"table[{len(Table._fields) + 3 * index + part}]" for part in range(3)]
 
     def _number(self, index: int, column: str) -> str:
-        (address, row, stride), source = self._parts(index), self._signature.sources[index]
+        address, row, stride = self._parts(index)
+        source = self._signature.sources[index]
         place = f"{address} + {self._row} * {row} + {column} * {stride}"
         return f"*(const {c_type(source.dtype)}*)({place})"
 
@@ -109,9 +110,8 @@ class Runner(NativeRunner):
         return array.data.ptr
 
     def _call(self, signature: Signature, table: NDArray[np.int64]) -> None:
-        self._in_use.append(uploaded := self._library.upload(table))
-        kernel, blocks = (
-            device.module(generate(signature), UNFUSED).get_function("run"),
-            self._narrow.shape[0],
-        )
-        kernel((ceil_divide(blocks, THREADS), 1), (THREADS,), (np.int64(uploaded.data.ptr),))
+        uploaded = self._library.upload(table)
+        self._in_use.append(uploaded)
+        kernel = device.module(generate(signature), UNFUSED).get_function("run")
+        blocks = ceil_divide(self._narrow.shape[0], THREADS)
+        kernel((blocks, 1), (THREADS,), (np.int64(uploaded.data.ptr),))

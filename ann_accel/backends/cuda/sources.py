@@ -44,9 +44,9 @@ def _own_row(block: Block) -> str:
     """Return the data's row for this thread's row of the tile, or for the tile's last."""
     tile = block.tile
     index = _data_row(block, f"{tile.position} + lesser({block.row}, {tile.height} - 1)")
-    return (
-        block.emit.let("long long", f"call.bounds[{index}] + {tile.time}") if tile.time else index
-    )
+    if tile.time:
+        return block.emit.let("long long", f"call.bounds[{index}] + {tile.time}")
+    return index
 
 
 def _span(block: Block, csr: Csr, index: str) -> tuple[str, str]:
@@ -56,13 +56,16 @@ def _span(block: Block, csr: Csr, index: str) -> tuple[str, str]:
 
 
 def emit_gather(block: Block, node: Node, source: Source) -> None:
-    emit, row, parts, index = block.emit, block.at(block.row), _parts(node), _own_row(block)
+    emit, parts = block.emit, _parts(node)
+    row = block.at(block.row)
+    index = _own_row(block)
     with block.each_element(source.width) as column:
         address = f"{parts[0]} + {index} * {parts[1]} + {column} * {parts[2]}"
         value = "0" if source.index_dtypes else f"*(const {c_type(source.dtype)}*)({address})"
         block.store(node, row, column, emit.let("real", value))
     if source.index_dtypes:
-        first, count = _span(block, csr := Csr.of(source, parts), index)
+        csr = Csr.of(source, parts)
+        first, count = _span(block, csr, index)
         emit.synchronize()
         with (
             emit.when(f"{block.row} < {block.tile.height}"),
@@ -72,9 +75,15 @@ def emit_gather(block: Block, node: Node, source: Source) -> None:
 
 
 def emit_sparse_product(block: Block, node: Node, source: Source) -> None:
-    emit, csr = block.emit, Csr.of(source, _parts(node.args[0]))
-    if not node.by_row:
-        return _emit_transposed_product(block, node, csr)
+    csr = Csr.of(source, _parts(node.args[0]))
+    if node.by_row:
+        _emit_row_product(block, node, csr)
+    else:
+        _emit_transposed_product(block, node, csr)
+
+
+def _emit_row_product(block: Block, node: Node, csr: Csr) -> None:
+    emit = block.emit
     first, count = _span(block, csr, _own_row(block))
     with block.each_element(node.shape[1]) as column:
         total = emit.let("real", 0)
@@ -82,12 +91,12 @@ def emit_sparse_product(block: Block, node: Node, source: Source) -> None:
             weight = block.load(node.args[1], f"{csr.columns}[{first} + {i}]", column)
             emit.line(f"{total} += {csr.values}[{first} + {i}] * {weight};")
         block.store(node, block.at(block.row), column, total)
-    return None
 
 
 def _emit_transposed_product(block: Block, node: Node, csr: Csr) -> None:
     """Each thread fetches the tile's columns of one batch row, then sums one element of X.T @ b."""
-    emit, tile, total = block.emit, block.tile, block.emit.let("real", 0)
+    emit, tile = block.emit, block.tile
+    total = emit.let("real", 0)
     with emit.loop(0, "rows", THREADS) as start:
         with emit.loop(0, BLOCK_ROWS) as i:
             emit.line(f"scratch[{i} * {THREADS} + thread] = 0;")
