@@ -37,14 +37,16 @@ def timetable(
     if not timeline:
         return steps, Timetable()
     order, starts, counts, scalars = steps
-    positions, step = _before(counts), np.repeat(np.arange(len(counts)), counts)
+    positions = _before(counts)
+    step = np.repeat(np.arange(len(counts)), counts)
     rows = np.arange(len(step)) + (starts - positions)[step]
     rows = rows if order is None else order[rows]
     lengths = timeline.bounds[rows + 1] - timeline.bounds[rows]
     rank = np.argsort(step * (lengths.max() + 1) - lengths, kind="stable")
-    totals, entries = np.add.reduceat(lengths, positions), lengths[rank[positions]] + 1
+    totals = np.add.reduceat(lengths, positions)
     if totals.max() > most_steps:
         raise IndexError("The steps do not fit the job's data.")
+    entries = lengths[rank[positions]] + 1  # of `offsets`, for each step
     marks = _before(entries)
     changes = -np.bincount(marks[step] + lengths)
     changes[marks] += counts
@@ -60,13 +62,15 @@ class Packed:
     def __init__(self, xp: Any, bounds: Indices, rows: Indices | slice) -> None:
         rows = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
         lengths = bounds[rows + 1] - bounds[rows]
-        self._xp, self._rank = xp, np.argsort(-lengths, kind="stable")
+        self._xp = xp
+        self._rank = np.argsort(-lengths, kind="stable")
         running = len(rows) - np.bincount(lengths).cumsum()
         offsets = _before(running)
         time = np.repeat(np.arange(len(running)), running)
         self._sequence = self._rank[np.arange(len(time)) - offsets[time]]
         self._spans = list(pairwise(offsets.tolist()))
-        self.sequence_rows, self.step_rows = rows[self._rank], bounds[rows[self._sequence]] + time
+        self.sequence_rows = rows[self._rank]
+        self.step_rows = bounds[rows[self._sequence]] + time
 
     def __getattr__(self, name: str) -> Any:
         return vars(self).setdefault(name, getattr(self._xp, name))
@@ -88,21 +92,25 @@ class Packed:
         outputs are lists of lists of packed arrays, and `step` sees one time's rows of each.
         Return what each sequence carries after its own last step, and the outputs.
         """
-        xp, height, like = self._xp, len(self._rank), next(a for group in inputs for a in group)
+        xp, height = self._xp, len(self._rank)
+        like = next(a for group in inputs for a in group)
         kind = {"dtype": like.dtype, "device": like.device}
         start = [xp.zeros((height, a), **kind) if isinstance(a, int) else a for a in start]
-        direction, history, ended = -1 if reverse else 1, [], list[list[Any]]()
-        carried, running = [array[:0, :] for array in start], 0
+        direction = -1 if reverse else 1
+        history = []
+        ended: list[list[Any]] = []
+        carried = [array[:0, :] for array in start]
+        running = 0
         for first, last in self._spans[::direction]:
-            if (count := last - first) > running:
+            count = last - first
+            if count > running:
                 pairs = zip(carried, start, strict=True)
                 carried = [xp.concat([old, new[running:count, :]]) for old, new in pairs]
             elif count < running:
                 ended.append([array[count:, :] for array in carried])
                 carried = [array[:count, :] for array in carried]
-            carried, outputs = step(
-                carried, *([a[first:last, :] for a in group] for group in inputs)
-            )
+            now = ([array[first:last, :] for array in group] for group in inputs)
+            carried, outputs = step(carried, *now)
             history.append(outputs)
             running = count
         carried = [xp.concat(parts) for parts in zip(carried, *ended[::-1], strict=True)]

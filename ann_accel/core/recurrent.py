@@ -63,7 +63,9 @@ class Recurrent(NamedTuple):
 
         def step(carried: Arrays, x: Arrays, masks: Arrays) -> tuple[Arrays, list[Arrays]]:
             contexts = [carried[-1 if self.fed_back else j] for j in range(len(layers))]
-            inputs, sums, activations = list(x), list[Array](), list[Array]()
+            inputs = list(x)
+            sums: Arrays = []
+            activations: Arrays = []
             for j, layer in enumerate(layers):
                 if j:
                     inputs.append(masked(activations[-1], masks, j - 1))
@@ -74,7 +76,7 @@ class Recurrent(NamedTuple):
                 fed.append(self.fed_back.function(xp, dense_forward(head, activations[-1])))
             return activations + fed, [inputs[1:], sums, activations, contexts, fed]
 
-        widths = units + [head.bias.shape[0]] * bool(self.fed_back)
+        widths = [*units, head.bias.shape[0]] if self.fed_back else units
         last, (inputs, sums, activations, contexts, fed) = xp.scan(step, widths, [[X], masks])
         hidden = activations if self.stepwise else last[: len(layers)]
         if dropout:
@@ -94,7 +96,8 @@ class Recurrent(NamedTuple):
         def step(later: Arrays, *now: Arrays) -> tuple[Arrays, list[Arrays]]:
             """`later` is the cost's derivative by each value that this step carried forward."""
             from_targets, sums, activations, masks, fed = now
-            error, fed_deltas = sum(from_targets, later[len(layers) - 1]), []
+            error = sum(from_targets, later[len(layers) - 1])
+            fed_deltas = []
             if self.fed_back:
                 fed_deltas.append(self.fed_back.backward(xp, fed[0], later[-1]))
                 error = error + dense_backward(head, fed_deltas[0])
@@ -102,9 +105,8 @@ class Recurrent(NamedTuple):
             for j in reversed(range(len(layers))):
                 deltas.insert(0, error * slope(xp, sums[j], activations[j]))
                 if j:
-                    error = later[j - 1] + masked(
-                        dense_backward(layers[j], deltas[0]), masks, j - 1
-                    )
+                    from_above = dense_backward(layers[j], deltas[0])
+                    error = later[j - 1] + masked(from_above, masks, j - 1)
             earlier = [d @ matrix.T for d, matrix in zip(deltas, feedback, strict=True)]
             if self.fed_back:
                 earlier = [*(0.0 * d for d in deltas), sum(earlier[1:], earlier[0])]
@@ -114,8 +116,9 @@ class Recurrent(NamedTuple):
         start = [array.shape[1] for array in seen.activations + seen.fed]
         if not self.stepwise:
             start[len(layers) - 1] = error
-        each_step = [[error] * self.stepwise, seen.sums[:-1], seen.activations, seen.masks[:-1]]
-        return xp.scan(step, start, [*each_step, seen.fed], reverse=True)[1]
+        from_targets = [error] if self.stepwise else []
+        each_step = [from_targets, seen.sums[:-1], seen.activations, seen.masks[:-1], seen.fed]
+        return xp.scan(step, start, each_step, reverse=True)[1]
 
     def gradient(
         self, xp: Namespace, parameters: Sequence[Array], seen: Pass, delta: Array, decay: float

@@ -69,31 +69,31 @@ class ArrowSource(Source):
             self._files = [dataset]
         self._starts = np.cumsum([0, *(self._count(file, labels) for file in self._files)])
         self.n_rows = int(self._starts[-1])
-        super().__init__(*(None if n else v for n, v in zip(self._named, (y, weight), strict=True)))
+        y_names, weight_names = self._named
+        super().__init__(None if y_names else y, None if weight_names else weight)
 
     def _count(self, file: Any, labels: list[str]) -> int:
-        """Check a file's columns, since Arrow would fill one that is missing with nulls."""
         with self._reading(file):
             if hasattr(file, "physical_schema"):
-                own = file.physical_schema
-                keys = pyarrow.dataset.get_partition_keys(file.partition_expression)
-                if new := set(own.names) - {
-                    *self._schema.names,
-                    *self._files[0].physical_schema.names,
-                }:
-                    raise ValueError(
-                        f"its schema has the columns {sorted(new)}, unlike the first file's."
-                    )
-                for name in (name for name in (*self._features, *labels) if name not in keys):
-                    expected = self._schema.field(name).type
-                    if name not in own.names:
-                        raise ValueError(f"its schema has no column {name!r}.")
-                    kind = own.field(name).type
-                    if _family(kind) != _family(expected) and kind != pa.null():
-                        raise ValueError(
-                            f"its schema has {kind} in column {name!r}, not {expected}."
-                        )
+                self._check_columns(file, labels)
             return file.count_rows()
+
+    def _check_columns(self, file: Any, labels: list[str]) -> None:
+        """Arrow would fill a column that is missing with nulls."""
+        own = file.physical_schema
+        keys = pyarrow.dataset.get_partition_keys(file.partition_expression)
+        known = {*self._schema.names, *self._files[0].physical_schema.names}
+        if new := set(own.names) - known:
+            raise ValueError(f"its schema has the columns {sorted(new)}, unlike the first file's.")
+        for name in (*self._features, *labels):
+            if name in keys:
+                continue
+            expected = self._schema.field(name).type
+            if name not in own.names:
+                raise ValueError(f"its schema has no column {name!r}.")
+            kind = own.field(name).type
+            if _family(kind) != _family(expected) and kind != pa.null():
+                raise ValueError(f"its schema has {kind} in column {name!r}, not {expected}.")
 
     @contextmanager
     def _reading(self, file: Any, row: int = 0) -> Iterator[None]:
@@ -101,9 +101,8 @@ class ArrowSource(Source):
             yield
         except (pa.ArrowException, OSError, ValueError) as error:
             place = getattr(file, "path", "The dataset")
-            raise ValueError(
-                f"{place} cannot be read{f' after row {row}' * bool(row)}: {error}"
-            ) from error
+            after = f" after row {row}" if row else ""
+            raise ValueError(f"{place} cannot be read{after}: {error}") from error
 
     def file_of(self, row: int) -> str:
         number = int(self._starts.searchsorted(row, "right")) - 1
@@ -117,24 +116,24 @@ class ArrowSource(Source):
             return
         # A scan would hold a whole row group, which by default is a million rows.
         keys = pyarrow.dataset.get_partition_keys(file.partition_expression)
-        groups, own = [group.id for group in file.row_groups], [n for n in columns if n not in keys]
+        groups = [group.id for group in file.row_groups]
+        own = [name for name in columns if name not in keys]
         with pyarrow.parquet.ParquetFile(
             file.open(), buffer_size=BUFFER_BYTES, pre_buffer=False
         ) as reader:
             for batch in reader.iter_batches(size, groups, own, use_threads=False):
-                arrays = (
-                    pa.repeat(keys[n], len(batch)) if n in keys else batch[n] for n in columns
-                )
-                kinds = (self._schema.field(name).type for name in columns)
-                yield pa.record_batch(
-                    [a.cast(kind) for a, kind in zip(arrays, kinds, strict=True)], columns
-                )
+                arrays = []
+                for name in columns:
+                    array = pa.repeat(keys[name], len(batch)) if name in keys else batch[name]
+                    arrays.append(array.cast(self._schema.field(name).type))
+                yield pa.record_batch(arrays, columns)
 
     def pieces(self, budget: int, inputs: bool = True) -> Iterator[Piece]:
         features = self._features if inputs else self._features[:1]  # A batch needs some column.
         columns = list(dict.fromkeys([*features, *self._named[0], *self._named[1]]))
         for file, (start, end) in zip(self._files, pairwise(self._starts.tolist()), strict=True):
-            batches, first = self._batches(file, columns, self.piece_rows(budget)), start
+            batches = self._batches(file, columns, self.piece_rows(budget))
+            first = start
             while True:
                 with self._reading(file, first - start):
                     if (batch := next(batches, None)) is None:
@@ -150,9 +149,8 @@ class ArrowSource(Source):
         for i, names in enumerate(self._named):
             if columns := [_values(batch[name], self._is_csv) for name in names]:
                 labels[i] = columns[0] if len(columns) == 1 else np.column_stack(columns)
-        return Piece(
-            self, first, self._matrix(batch.select(self._features)) if inputs else None, *labels
-        )
+        X = self._matrix(batch.select(self._features)) if inputs else None
+        return Piece(self, first, X, *labels)
 
     def _matrix(self, batch: Any) -> Any:
         kind = pa.from_numpy_dtype(self._dtype)
@@ -165,10 +163,9 @@ class ArrowSource(Source):
 
 
 def _values(column: Any, is_csv: bool) -> Any:
-    column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
     values = column.to_numpy(zero_copy_only=False)
-    return (
-        np.where(values == "", np.array(None), values)
-        if is_csv and values.dtype == object
-        else values
-    )
+    if is_csv and values.dtype == object:
+        return np.where(values == "", np.array(None), values)
+    return values

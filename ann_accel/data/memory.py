@@ -11,8 +11,10 @@ _MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 def _container_limit() -> float:
     """Return the tightest limit on this process's control group or its parents."""
+    if not _MEMBERSHIP.exists():
+        return math.inf
     limits = [math.inf]
-    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+    for line in _MEMBERSHIP.read_text().splitlines():
         _, controller, group = line.split(":", 2)
         name = "memory.limit_in_bytes" if controller else "memory.max"
         for folder in (Path(f".{group}"), *Path(f".{group}").parents):

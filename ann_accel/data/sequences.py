@@ -42,7 +42,8 @@ def as_sequences(X: Any, name: str, resident: bool) -> tuple[Any, Bounds, Any]:
     given, arrays = list(X), []
     for i, sequence in enumerate(given):
         plain = type(sequence) is np.ndarray and sequence.dtype.kind in "fiub"
-        if len(shape := np.shape(sequence)) != 2:
+        shape = np.shape(sequence)
+        if len(shape) != 2:
             raise ValueError(f"{name} must be {_FORMS}. Its item {i} is {_described(sequence)}.")
         if not shape[0]:
             raise ValueError(f"Sequence {i} of {name} has no steps.")
@@ -84,11 +85,14 @@ def has_steps(values: Any, bounds: Bounds) -> bool:
 
 def joined(values: Any, bounds: Bounds, name: str) -> Any:
     """Return values for each step of each sequence as one array, with a row for each step."""
-    lengths, expected = _lengths(values := to_host(values)), np.diff(bounds).tolist()
+    values = to_host(values)
+    lengths = _lengths(values)
+    expected = np.diff(bounds).tolist()
     if lengths is None or len(lengths) != len(expected):
+        found = _described(values) if lengths is None else f"{len(lengths)} long"
         raise ValueError(
             f"{name} must have an entry for each step of {len(expected)} sequences, but it is "
-            f"{_described(values) if lengths is None else f'{len(lengths)} long'}."
+            f"{found}."
         )
     for i, (own, steps) in enumerate(zip(lengths, expected, strict=True)):
         if own != steps:
@@ -96,7 +100,8 @@ def joined(values: Any, bounds: Bounds, name: str) -> Any:
                 f"Sequence {i} has {steps} steps, but {name} has {own} entries for it."
             )
     if not _is_list(values):
-        return (array := np.asanyarray(values)).reshape(-1, *array.shape[2:])
+        array = np.asanyarray(values)
+        return array.reshape(-1, *array.shape[2:])
     if all(isinstance(item, list | tuple) for item in values):
         return [entry for item in values for entry in item]
     for item in values:

@@ -54,9 +54,11 @@ def moments(X: Any, rows: Rows, weight: Floats) -> Moments:
 
 def _dense_moments(block: Any, weight: Floats) -> Moments:
     values = to_host(block).astype(np.float64)
-    gaps, total = np.isnan(values), np.full(values.shape[1], weight.sum())
+    gaps = np.isnan(values)
+    total = np.full(values.shape[1], weight.sum())
     if gaps.any():
-        total, values[gaps] = np.einsum("i,ij", weight, ~gaps), 0.0
+        total = np.einsum("i,ij", weight, ~gaps)
+        values[gaps] = 0.0
     mean = _ratio(np.einsum("i,ij", weight, values), total)  # BLAS would leave threads spinning.
     values -= mean
     values[gaps] = 0.0
@@ -65,7 +67,8 @@ def _dense_moments(block: Any, weight: Floats) -> Moments:
 
 def _sparse_moments(X: Any, weight: Floats) -> Moments:
     X.sum_duplicates()
-    each, known = weight.repeat(np.diff(X.indptr)), ~np.isnan(X.data)
+    each = weight.repeat(np.diff(X.indptr))
+    known = ~np.isnan(X.data)
 
     def by_column(terms: Any) -> Floats:
         return np.bincount(X.indices, np.where(known, terms, 0.0), X.shape[1]).astype(np.float64)
@@ -82,12 +85,12 @@ def medians(X: Any, rows: Rows, weight: Floats) -> Floats:
     """Return NaN for a column that has no value."""
     result = np.zeros(X.shape[1])
     if scipy.sparse.issparse(X):
-        X, total = X[rows].tocsc(), weight.sum()
+        X = X[rows].tocsc()
         X.sum_duplicates()
         columns = np.arange(X.shape[1]).repeat(np.diff(X.indptr))
-        gaps, each = np.isnan(X.data), weight[X.indices]
-        # Where zeros outweigh the other values, the median is zero.
-        for j in np.flatnonzero(np.bincount(columns, each * (2 - gaps), len(result)) >= total):
+        # Where zeros outweigh the other values, the median is zero. A gap is on neither side.
+        against_zero = weight[X.indices] * (2 - np.isnan(X.data))
+        for j in np.flatnonzero(np.bincount(columns, against_zero, len(result)) >= weight.sum()):
             result[j] = _median(X[:, [j]].toarray()[:, 0], weight)
         return result
     width = max(MEDIAN_NUMBERS // len(rows), 1)
@@ -100,8 +103,10 @@ def medians(X: Any, rows: Rows, weight: Floats) -> Floats:
 def _median(values: NDArray[Any], weight: Floats) -> float:
     known = ~np.isnan(values)
     values, weight = values[known].astype(np.float64), weight[known]
-    if not len(values) or weight.min() == weight.max():
-        return float(np.median(values)) if len(values) else np.nan
+    if not len(values):
+        return np.nan
+    if weight.min() == weight.max():
+        return float(np.median(values))
     lower, upper = (
         sign * np.quantile(sign * values, 0.5, weights=weight, method="inverted_cdf")
         for sign in (1, -1)

@@ -21,8 +21,10 @@ class Checkpoint:
     """One file for all ranks, which only rank 0 touches."""
 
     def __init__(self, path: Any, seconds: float, ranks: Ranks) -> None:
-        self._path, self._seconds, self._ranks = Path(os.fsdecode(path)).resolve(), seconds, ranks
-        self._last, self._identity = time.monotonic(), dict[str, Any]()
+        self._path = Path(os.fsdecode(path)).resolve()
+        self._seconds, self._ranks = seconds, ranks
+        self._last = time.monotonic()
+        self._identity: dict[str, Any] = {}
         if not ranks.rank and not os.access(self._path.parent, os.W_OK | os.X_OK):
             raise OSError(f"The checkpoint's folder {self._path.parent} is missing or read-only.")
 

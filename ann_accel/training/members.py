@@ -38,18 +38,21 @@ def train_members(
 
     The watchers start with one deadline. With `shares_time`, each gets its part of the time.
     """
-    count, deadline = len(watchers), watchers[0].started + watchers[0].max_seconds
+    count = len(watchers)
+    deadline = watchers[0].started + watchers[0].max_seconds
     cores = allowed_threads(backend.n_threads)
     at_once = min(count, cores) if side_by_side and backend.name == "cpu" else 1
     convoy = None
     if side_by_side and backend.name == "cuda" and backend.compiles(would_pay=True):
-        at_once, cores, convoy = count, count, Convoy(count)
+        at_once = cores = count
+        convoy = Convoy(count)
 
     def member(number: int) -> T:
-        left, watcher = count - number, watchers[number]
+        watcher = watchers[number]
         if shares_time and watcher.max_seconds:  # At zero, the ensemble has been given up.
             watcher.started = time.monotonic()
-            watcher.max_seconds = (deadline - watcher.started) / math.ceil(left / at_once)
+            waves_left = math.ceil((count - number) / at_once)
+            watcher.max_seconds = (deadline - watcher.started) / waves_left
         wave = min(at_once, count - number // at_once * at_once)  # The last may be smaller.
         threads = backend.n_threads if at_once == 1 else cores // wave
         try:

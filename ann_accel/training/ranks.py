@@ -41,11 +41,12 @@ class Ranks:
     def agree(self, values: dict[str, Any]) -> None:
         first, *others = self.gather(values)
         for rank, other in enumerate(others, 1):
-            for name in (name for name in first | other if first.get(name) != other.get(name)):
-                raise ValueError(
-                    f"The ranks differ in {name}: rank 0 has {first.get(name)}, and rank {rank} "
-                    f"has {other.get(name)}."
-                )
+            for name in first | other:
+                if first.get(name) != other.get(name):
+                    raise ValueError(
+                        f"The ranks differ in {name}: rank 0 has {first.get(name)}, and rank "
+                        f"{rank} has {other.get(name)}."
+                    )
 
     def share(self, backend: Backend, setting: str) -> Backend:
         """Give this rank its part of its machine. `setting` is the user's `backend`."""
@@ -61,13 +62,15 @@ class _Communicator(Ranks):
     def __init__(self, comm: Any) -> None:
         from mpi4py import MPI
 
-        self._comm, self._mpi, self.rank, self.size = comm, MPI, comm.Get_rank(), comm.Get_size()
+        self._comm, self._mpi = comm, MPI
+        self.rank, self.size = comm.Get_rank(), comm.Get_size()
         self.has_ended = False
 
     def meet(self, kind: int, failure: BaseException | None = None) -> None:
         roll = np.array([failure is not None, kind, -kind], np.int64)
         self._comm.Allreduce(self._mpi.IN_PLACE, roll, self._mpi.MAX)
-        if not roll[0] and roll[1] == -roll[2]:
+        any_failed, highest, lowest = roll[0], roll[1], -roll[2]
+        if not any_failed and highest == lowest:
             return
         self.has_ended = True
         own = failure and (isinstance(failure, ValueError), f"{type(failure).__name__}: {failure}")
@@ -78,9 +81,8 @@ class _Communicator(Ranks):
             raise RuntimeError("The ranks are out of step: each must make the same call.")
         if failure is None:
             rank, (is_value_error, text) = reports[0]
-            raise (ValueError if is_value_error else RuntimeError)(
-                f"Rank {rank} failed with {text}"
-            )
+            error_type = ValueError if is_value_error else RuntimeError
+            raise error_type(f"Rank {rank} failed with {text}")
 
     def gather(self, value: T) -> list[T]:
         pickled = pickle.dumps(value)  # This may fail, so it comes before the roll call.
