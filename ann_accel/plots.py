@@ -47,9 +47,8 @@ class LossCurveDisplay:
         loss, best_epoch = estimator.loss_curve_, None
         scores = (estimator.validation_scores_ or [])[-estimator.n_iter_ :]
         if estimator.best_loss_ is None and estimator.best_validation_score_ in scores:
-            best_epoch = (
-                len(loss) - len(scores) + scores.index(estimator.best_validation_score_) + 1
-            )
+            earlier = len(loss) - len(scores)
+            best_epoch = earlier + scores.index(estimator.best_validation_score_) + 1
         held_out = getattr(estimator, "validation_loss_curve_", None)
         if estimator.best_validation_score_ is None:  # They would be an earlier call's.
             held_out = None
@@ -64,13 +63,14 @@ class LossCurveDisplay:
                 'Plots need matplotlib. In a checkout: pip install ".[plot]"'
             ) from error
         self.ax_ = ax = ax or pyplot.subplots(layout="constrained")[1]
-        self.figure_, self.lines_, last = ax.figure, [], len(self.loss)
-        curves = {"Training": self.loss, "Validation": self.validation_loss}
-        for label, curve in (
-            (label, curve) for label, curve in curves.items() if curve is not None
-        ):
-            style = {"label": label, "marker": "." if last <= MARKED_EPOCHS else ""} | line_kw
-            self.lines_ += ax.plot(range(last + 1 - len(curve), last + 1), curve, **style)
+        self.figure_ = ax.figure
+        self.lines_ = []
+        last = len(self.loss)
+        marker = "." if last <= MARKED_EPOCHS else ""
+        for label, curve in (("Training", self.loss), ("Validation", self.validation_loss)):
+            if curve is not None:
+                style = {"label": label, "marker": marker} | line_kw
+                self.lines_ += ax.plot(range(last + 1 - len(curve), last + 1), curve, **style)
         if self.best_epoch:
             label = f"Best epoch ({self.best_epoch})"
             self.lines_.append(ax.axvline(self.best_epoch, color="gray", ls=":", label=label))

@@ -23,8 +23,9 @@ _THEIR_ACTIVATIONS = ("identity", "logistic", "tanh", "relu")
 
 
 def _copy_fitted(source: Any, destination: Any) -> None:
-    for name in (name for name in _FITTED if hasattr(source, name)):
-        setattr(destination, name, copy.deepcopy(getattr(source, name)))
+    for name in _FITTED:
+        if hasattr(source, name):
+            setattr(destination, name, copy.deepcopy(getattr(source, name)))
 
 
 class Convertible(BaseNetwork):
@@ -39,7 +40,8 @@ class Convertible(BaseNetwork):
         `parameters`, such as `backend`, replace or add to the model's. Further training starts
         with a new optimiser.
         """
-        if not isinstance(model, theirs := cls._theirs()):
+        theirs = cls._theirs()
+        if not isinstance(model, theirs):
             raise TypeError(f"model must be scikit-learn's {theirs.__name__}, not {type(model)}.")
         check_is_fitted(model, "coefs_")
         shared = {name: getattr(model, name) for name in theirs().get_params()}
@@ -77,9 +79,9 @@ class Convertible(BaseNetwork):
 def _binarizer(model: Any) -> LabelBinarizer:
     if model._multilabel:
         marks = np.eye(model.n_outputs_, dtype=int)
-        return LabelBinarizer().fit(
-            scipy.sparse.csr_matrix(marks) if model._sparse_labels else marks
-        )
+        if model._sparse_labels:
+            marks = scipy.sparse.csr_matrix(marks)
+        return LabelBinarizer().fit(marks)
     if model.n_outputs_ > 1 and model.out_activation_ != "softmax":
         raise ValueError(
             f"scikit-learn has only a softmax for {model.n_outputs_} classes, so it lacks the "
@@ -92,9 +94,8 @@ def _fold_statistics(model: Any, theirs: Any) -> None:
     """In float64, since a large mean cancels against the first layer's sums."""
     coefs, intercepts = theirs.coefs_, theirs.intercepts_
     if getattr(model, "input_mean_", None) is not None:
-        coefs[:], intercepts[:] = (
-            [a.astype(np.float64) for a in part] for part in (coefs, intercepts)
-        )
+        coefs[:] = [array.astype(np.float64) for array in coefs]
+        intercepts[:] = [array.astype(np.float64) for array in intercepts]
         coefs[0] /= model.input_scale_[:, None]
         intercepts[0] -= model.input_mean_ @ coefs[0]
     if getattr(model, "target_scale_", None) is None:

@@ -30,7 +30,8 @@ def train_ensemble(run: Run, progress: Progress) -> None:
         vars(member).update(model.get_params(deep=False), n_ensemble=1, random_state=seed)
 
     def train(number: int, backend: Backend, watcher: Progress) -> list[Any]:
-        (own := run.for_member(members[number], number, backend)).train(watcher)
+        own = run.for_member(members[number], number, backend)
+        own.train(watcher)
         return own.notes
 
     # Callbacks expect one thread, ranks one order of calls, and a stream has one budget.
@@ -39,6 +40,7 @@ def train_ensemble(run: Run, progress: Progress) -> None:
     run.notes += {str(note): note for each in notes for note in each}.values()
     for name in ("n_layers_", "n_outputs_", "out_activation_"):
         setattr(model, name, getattr(members[0], name))
-    model.n_iter_, model.t_ = (max(getattr(m, name) for m in members) for name in ("n_iter_", "t_"))
+    model.n_iter_ = max(member.n_iter_ for member in members)
+    model.t_ = max(member.t_ for member in members)
     model.loss_ = float(np.mean([member.loss_ for member in members]))
     model.estimators_ = members

@@ -33,13 +33,15 @@ def keep(model: Any, record: Record, partial: bool) -> None:
     model.loss_curve_ = curve[dropped:] + record.losses
     if record.losses:
         model.loss_ = record.losses[-1]
-    validated = model.early_stopping or record.scores
     scores = getattr(model, "validation_scores_", None)
-    model.validation_scores_ = (scores or []) + record.scores if validated else scores
-    if validated:
+    if model.early_stopping or record.scores:
         losses = getattr(model, "validation_loss_curve_", [])
+        model.validation_scores_ = (scores or []) + record.scores
         model.validation_loss_curve_ = losses + record.validation_losses
-    model.best_validation_score_ = max([-math.inf, *record.scores]) if validated else None
+        model.best_validation_score_ = max([-math.inf, *record.scores])
+    else:
+        model.validation_scores_ = scores
+        model.best_validation_score_ = None
     earlier = getattr(model, "best_loss_", None) if partial else None
     lowest = min([math.inf if earlier is None else earlier, *record.losses])
     model.best_loss_ = None if model.early_stopping else lowest

@@ -23,14 +23,15 @@ class Bar:
     def __init__(self, networks: int, title: str, done: float, watcher: Watcher) -> None:
         from tqdm import tqdm
 
-        self._shares, self._watcher = [done] * networks, watcher
+        self._shares = [done] * networks
+        self._watcher = watcher
         columns, rows = shutil.get_terminal_size()  # tqdm hides where the size reads as zero.
         options = {"bar_format": BAR_FORMAT, "miniters": 0, "ncols": columns - 1, "nrows": rows}
         self.tqdm = tqdm(desc=title, total=1.0, initial=done, file=sys.stdout, **options)
 
     def draw(self, network: int, share: float) -> None:
-        self._shares[network], watcher = share, self._watcher
-        timed = (time.monotonic() - watcher.started) / watcher.max_seconds
+        self._shares[network] = share
+        timed = (time.monotonic() - self._watcher.started) / self._watcher.max_seconds
         with self.tqdm.get_lock():
             share = min(max(sum(self._shares) / len(self._shares), timed), 1 - 1e-9)
             self.tqdm.update(max(share - self.tqdm.n, 0.0))
@@ -48,7 +49,9 @@ class Progress(Watcher):
         self._wants_bar = self._verbose and not call.partial and sys.stdout and sys.stdout.isatty()
         self._bar: Bar | None = None
         self._context: Any = None
-        self._number, self._done, self.was_stopped = 0, 0, False
+        self._number = 0  # of the network
+        self._done = 0  # epochs
+        self.was_stopped = False
         X, y, weight = call.data
         metadata = None if weight is None else {"sample_weight": weight}
         self._arguments = {"estimator": model, "X": X, "y": y, "metadata": metadata}
@@ -63,7 +66,8 @@ class Progress(Watcher):
 
     def __exit__(self, kind: Any, *exception: object) -> None:
         if self._bar:
-            self._bar.tqdm.n = self._bar.tqdm.n if kind else 1.0
+            if not kind:
+                self._bar.tqdm.n = 1.0
             self._bar.tqdm.close()
         if self._context is not None and not kind:
             self._context.call_on_fit_task_end(**self._arguments, reconstruction_attributes={})
@@ -78,7 +82,8 @@ class Progress(Watcher):
 
     def follow(self, record: Record, snapshot: Any = None, epochs: int = 0) -> None:
         """Start on a solver's record. `snapshot` makes a model of it, from given weights."""
-        self._record, self._snapshot, self._done = record, snapshot, len(record.losses)
+        self._record, self._snapshot = record, snapshot
+        self._done = len(record.losses)
         self._epochs = epochs or self._epochs
         self._open_bar()
 
@@ -89,7 +94,8 @@ class Progress(Watcher):
     def _title(self) -> str:
         kind = "iteration" if getattr(self._model, "solver", "") == "lbfgs" else "epoch"
         counts = [(kind, self._done, self._epochs)]
-        counts[:0] = [("network", self._number + 1, self._networks)] if self._networks > 1 else []
+        if self._networks > 1:
+            counts.insert(0, ("network", self._number + 1, self._networks))
         return ", ".join(f"{name} {n:{len(str(of))}}/{of}" for name, n, of in counts).capitalize()
 
     def has_time(self, share: float = 0.0) -> bool:
@@ -114,9 +120,9 @@ class Progress(Watcher):
             print(f"{line}\n", end="")  # One write, so that threads cannot mix their lines.
 
     def end(self, weights: Callable[[], Parameters]) -> bool:
-        self._done, record = self._done + 1, self._record
+        self._done += 1
         if self._bar:
-            figures = {"loss": record.losses, "validation score": record.scores}
+            figures = {"loss": self._record.losses, "validation score": self._record.scores}
             text = ", ".join(f"{name} {curve[-1]:#.4g}" for name, curve in figures.items() if curve)
             self._bar.tqdm.set_description_str(self._title(), refresh=False)
             self._bar.tqdm.set_postfix_str(text, refresh=False)

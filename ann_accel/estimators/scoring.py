@@ -30,14 +30,15 @@ def validation_for(
 def _own_score(model: Any, ranks: Ranks, ready: Examples, rows: Rows | None) -> Score:
     targets = slice(None) if rows is None else ready.target_rows(rows)
     y = np.concatenate(ranks.gather(ready.y[targets]))
-    weight = (
-        None if ready.weight is None else np.concatenate(ranks.gather(ready.weight[targets, 0]))
-    )
+    weight = None
+    if ready.weight is not None:
+        weight = np.concatenate(ranks.gather(ready.weight[targets, 0]))
     return lambda outputs, *_: model._metric(y, np.concatenate(ranks.gather(outputs)), weight)
 
 
 def _scorers_score(model: Any, held: Examples) -> Score:
-    scorer, X, y = get_scorer(model.scoring), model._as_given(held), model._decoded(held.y)
+    scorer = get_scorer(model.scoring)
+    X, y = model._as_given(held), model._decoded(held.y)
     weights = {} if held.weight is None else {"sample_weight": held.weight[:, 0]}
 
     def score(outputs: Any, loss: float, parameters: Parameters) -> float:
