@@ -9,13 +9,16 @@ from importlib.util import find_spec
 from numbers import Integral
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ann_accel.backends import eager, serial
 from ann_accel.backends.convoy import Convoy
 from ann_accel.backends.cuda import device
-from ann_accel.backends.interface import Loader
+from ann_accel.backends.interface import Loader, Shuffle
 
 # Each precision's dtype. The last two let large compiled products round their operands further.
 PRECISIONS = {"float64": "float64", "float32": "float32", "tf32": "float32", "bfloat16": "float32"}
+_NAME = re.compile(r"cpu|auto|cuda(?::(\d+))?")
 
 
 class BackendUnavailableError(RuntimeError):
@@ -62,6 +65,13 @@ class Backend(NamedTuple):
 
         return partial(cuda.load, self.library, self.precision, self.convoy)
 
+    def shuffler(self, compiled: bool) -> Shuffle:
+        if not (compiled and self.name == "cpu"):
+            return np.random.RandomState.shuffle
+        from ann_accel.backends.cpu.shuffle import shuffle
+
+        return shuffle
+
     def serial_loader(self) -> Callable[[serial.SerialJob], AbstractContextManager[Any]]:
         """Such code is small and serves all shapes, so compiling it always pays."""
         if not self.compiles(would_pay=True):
@@ -74,7 +84,7 @@ def select(
     name: str, jit: bool | str = "auto", n_threads: int | None = None, precision: str | None = None
 ) -> Backend:
     """Return the named backend, or raise an error that says what it lacks."""
-    if not (match := re.fullmatch(r"cpu|auto|cuda(?::(\d+))?", str(name))):
+    if not (match := _NAME.fullmatch(str(name))):
         raise ValueError(
             f"The 'backend' parameter must be cpu, cuda, cuda:<number> or auto: {name!r}."
         )

@@ -32,6 +32,7 @@ class Library(NamedTuple):
 _DIRECT = {
     "sum": partial(np.add.reduce, axis=None),
     "max": partial(np.maximum.reduce, axis=None),
+    "argmax": np.ndarray.argmax,
     "astype": np.ndarray.astype,
 }
 NUMPY = Library(SimpleNamespace(**vars(np) | _DIRECT), upload=lambda a: a, download=np.asarray)
@@ -100,7 +101,9 @@ class EagerRunner:
         return self._progress[0]
 
     def read(self, part: slice, last: bool = False) -> list[NDArray[Any]]:
-        return [np.array(self._library.download(a), order="C") for a in self._progress[1][part]]
+        done, state = self._progress
+        copy = None if last and done else True  # Steps make new arrays, which need no copy.
+        return [np.array(self._library.download(a), copy=copy, order="C") for a in state[part]]
 
     def write(self, state: Sequence[NDArray[Any]], first: int = 0) -> None:
         done, old = self._progress

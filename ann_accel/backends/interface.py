@@ -67,4 +67,5 @@ class Runner(Protocol):
         """Replace some of the state's arrays, from this one on."""
 
 
+Shuffle = Callable[[np.random.RandomState, NDArray[np.int64]], None]
 Loader = Callable[[Job], AbstractContextManager[Runner]]

@@ -1,7 +1,7 @@
 """Numeric inputs: features, regression targets and sample weights."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from ann_accel.data.resident import adopted, is_resident, own_device, to_host
 
 # Backends convert these a batch at a time. Anything else becomes the first, once.
 READABLE = tuple(np.dtype(code) for code in "dfbhiqBHIQ?")
+_INDEX_DTYPES = np.dtype(np.int32), np.dtype(np.int64)
 CHUNK_NUMBERS = 1 << 16  # bounds the temporary arrays
 
 
@@ -40,6 +41,8 @@ def as_matrix(values: Any, name: str = "X", resident: bool = False) -> Any:
 
 def as_numbers(values: Any, name: str = "X", resident: bool = False) -> Any:
     """As `as_matrix`, but with NaN for whatever is missing, and with no check of the values."""
+    if type(values) is np.ndarray and _is_readable(values):
+        return values
     values = adopted(values) if resident else values
     if resident and is_resident(values) and values.ndim == 2 and values.size:
         with own_device(values):
@@ -48,22 +51,30 @@ def as_numbers(values: Any, name: str = "X", resident: bool = False) -> Any:
     values = to_host(values)  # What is wrong with a GPU array is found as for any other.
     if scipy.sparse.issparse(values):
         return _as_csr(values, name)
-    if hasattr(values, "iloc") and values.ndim == 2 and not _holds_only_times(values):
-        return _converted(values, _frame_dtype(values), name)
+    if hasattr(values, "iloc") and values.ndim == 2:
+        dtypes = set(values.dtypes.to_numpy())
+        if _are_plain(dtypes, "fiub") and values.size:
+            return values.to_numpy(_common_dtype(dtypes))
+        if not _are_plain(dtypes, "mM"):
+            return _converted(values, _common_dtype(dtypes), name)
     if np.ma.is_masked(values):
         values = values.astype(float_dtype(values.dtype)).filled(np.nan)
     if hasattr(values, "__array__"):
         values = np.asarray(values)
         values = values.astype(values.dtype.newbyteorder("="), copy=False)
-        if values.ndim == 2 and values.size and values.dtype in READABLE:
+        if _is_readable(values):
             return values
         if values.dtype.kind in "mM":
             values = np.where(np.isnat(values), np.nan, values.astype(np.int64))
     return _converted(values, READABLE, name)
 
 
-def _holds_only_times(frame: Any) -> bool:
-    return all(isinstance(dtype, np.dtype) and dtype.kind in "mM" for dtype in frame.dtypes)
+def _is_readable(array: NDArray[Any]) -> bool:
+    return array.ndim == 2 and array.size > 0 and array.dtype in READABLE
+
+
+def _are_plain(dtypes: Iterable[Any], kinds: str) -> bool:
+    return all(isinstance(dtype, np.dtype) and dtype.kind in kinds for dtype in dtypes)
 
 
 def check_finite(
@@ -80,9 +91,8 @@ def check_finite(
     `given` has the columns' names, if any, and `bounds` cuts the rows into sequences.
     """
     numbers = matrix.data if scipy.sparse.issparse(matrix) else matrix
-    with np.errstate(all="ignore"), own_device(numbers):
-        if numbers.dtype.kind != "f" or math.isfinite(numbers.sum()):
-            return
+    if numbers.dtype.kind != "f" or has_finite_sum(numbers):
+        return
     for first, chunk in chunks(numbers):
         if (wrong := np.isinf(chunk) if allow_nan else ~np.isfinite(chunk)).any():
             index = np.unravel_index(wrong.argmax(), wrong.shape)
@@ -100,6 +110,13 @@ def check_finite(
                 f"Input {name} contains {what}, in column {names[column] if names else column!r}"
             )
             raise RowError(f"{start}, {unit} ", int(row), f". {remedy}".rstrip())
+
+
+def has_finite_sum(numbers: Any) -> bool:
+    if isinstance(numbers, np.ndarray):  # einsum is twice as fast as sum, and never warns.
+        return math.isfinite(np.einsum(numbers, range(numbers.ndim), ()))
+    with np.errstate(all="ignore"), own_device(numbers):
+        return math.isfinite(numbers.sum())
 
 
 def chunks(array: Any) -> Iterator[tuple[int, NDArray[Any]]]:
@@ -143,18 +160,42 @@ def _converted(values: Any, dtype: Any, name: str) -> Any:
     return _as_csr(matrix, name) if scipy.sparse.issparse(matrix) else matrix
 
 
-def _frame_dtype(frame: Any) -> np.dtype[Any]:
+def _common_dtype(dtypes: set[Any]) -> np.dtype[Any]:
     """Find the dtype that holds all of a pandas frame's columns."""
-    dtypes = set(frame.dtypes)
     plain = [getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype)) for dtype in dtypes]
-    if not (plain and all(isinstance(dtype, np.dtype) and dtype.kind in "fiub" for dtype in plain)):
+    if not (plain and _are_plain(plain, "fiub")):
         return READABLE[0]
     common = np.result_type(*plain)
-    may_hold_nulls = not all(isinstance(dtype, np.dtype) for dtype in dtypes)
-    return float_dtype(common) if may_hold_nulls or common not in READABLE else common
+    return common if _are_plain(dtypes, "fiub") and common in READABLE else float_dtype(common)
+
+
+def _is_sound(csr: Any) -> bool:
+    """Tell a CSR matrix that native code may read as it is."""
+    parts = data, indices, indptr = csr.data, csr.indices, csr.indptr
+    return (
+        all(
+            type(part) is np.ndarray and part.ndim == 1 and part.flags.c_contiguous
+            for part in parts
+        )
+        and data.dtype in READABLE[:2]
+        and indices.dtype in _INDEX_DTYPES
+        and indptr.dtype == indices.dtype
+        and len(csr.shape) == 2
+        and min(csr.shape) > 0
+        and len(indptr) == csr.shape[0] + 1
+        and indptr[0] == 0
+        and indptr[-1] == len(indices) == len(data) > 0
+        and (indptr[:-1] <= indptr[1:]).all()
+        and indices.min() >= 0
+        and indices.max() < csr.shape[1]
+    )
 
 
 def _as_csr(values: Any, name: str) -> Any:
+    if values.format == "csr" and _is_sound(values):  # SciPy's checks take ten times as long.
+        return (
+            values if isinstance(values, scipy.sparse.csr_array) else scipy.sparse.csr_array(values)
+        )
     if values.format in ("csr", "csc"):
         # A second matrix over the same arrays, since checking the format rebinds them.
         values = type(values)(values)

@@ -15,7 +15,7 @@ import numpy as np
 import scipy.sparse
 from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
-from sklearn.utils.validation import validate_data
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ann_accel import backends
 from ann_accel.data import memory
@@ -66,6 +66,10 @@ class BaseModel(BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, self._weights_name)
 
+    def _check_fitted(self) -> None:
+        if not self.__sklearn_is_fitted__():  # scikit-learn's check first builds all the tags.
+            check_is_fitted(self)
+
     def save(self, path: Any) -> None:
         """Write the fitted model to one safetensors file, which `ann_accel.load` reads.
 
@@ -107,9 +111,15 @@ class BaseModel(BaseEstimator):
         return backends.select(self.backend, self.jit, self.n_threads, precision)
 
     def _check_columns(self, given: Any, width: int, reset: bool) -> None:
-        plain = isinstance(given, np.ndarray) and not hasattr(self, "feature_names_in_")
-        if reset or not plain or width != getattr(self, "n_features_in_", None):
+        if reset or not self._has_own_columns(given, width):
             validate_data(self, given, skip_check_array=True, reset=reset)
+
+    def _has_own_columns(self, given: Any, width: int) -> bool:
+        """Pass the usual inputs quickly, since scikit-learn's check outlasts a small prediction."""
+        if (names := getattr(self, "feature_names_in_", None)) is not None:
+            return hasattr(given, "iloc") and given.columns.tolist() == list(names)
+        nameless = isinstance(given, np.ndarray) or scipy.sparse.issparse(given)
+        return nameless and width == getattr(self, "n_features_in_", None)
 
     def _with_targets(self, inputs: Examples, y: Any, weight: Any, reset: bool) -> Examples:
         """Add y, not yet encoded, and the sample weights."""
@@ -160,16 +170,17 @@ class BaseModel(BaseEstimator):
             with (piece := source.whole(budget)).located():
                 yield piece, piece.y, piece.weight
 
-    def _piecewise(self, X: Any, answer: Callable[[Any], Any]) -> Any:
+    def _piecewise(self, X: Any, answer: Callable[[backends.Backend, Any], Any]) -> Any:
         """Return the answers for all of X, which is read a piece at a time if it is on disk."""
-        source, budget = self._source(self._backend(), X)
+        backend = self._backend()
+        source, budget = self._source(backend, X)
         if source is None:
-            return answer(X)
+            return answer(backend, X)
         answers, sparse = Collector(source.n_rows, on_disk=False), []
         with closing(ahead(source.pieces(budget))) as pieces:
             for piece in pieces:
                 with piece.located():
-                    own = answer(piece)
+                    own = answer(backend, piece)
                 sparse.append(own) if scipy.sparse.issparse(own) else answers.add(own)
         return scipy.sparse.vstack(sparse, "csr") if sparse else answers.result()
 

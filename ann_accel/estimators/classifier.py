@@ -122,7 +122,8 @@ class Classifier(ClassifierMixin, BaseNetwork):
         return self._readout().decision
 
     def _readout(self) -> readouts.Readout:
-        check_is_fitted(self, "classes_")
+        if not hasattr(self, "classes_"):
+            check_is_fitted(self, "classes_")
         if self._multilabel:
             return readouts.MULTILABEL
         if len(self.classes_) == 2:

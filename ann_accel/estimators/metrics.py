@@ -28,10 +28,21 @@ def _weighed(parts: Parts) -> Iterator[tuple[Any, Any, Any]]:
         raise ValueError("sample_weight is zero for every row.")
 
 
+def _are_alike(y: Any, predicted: Any) -> bool:
+    """Tell two equally long vectors of whole numbers, or of words."""
+    if not (y.ndim == 1 and y.size and y.shape == predicted.shape):
+        return False
+    whole = y.dtype.kind in "iub" and predicted.dtype.kind in "iub"
+    return whole or (isinstance(y[0], str) and isinstance(predicted[0], str))
+
+
 def accuracy(parts: Parts) -> float:
     if len(first := list(islice(parts := iter(parts), 2))) == 1:
         ((y, predicted, weight),) = first
-        return accuracy_score(natural(y), predicted, sample_weight=weight)
+        y = natural(y)
+        if weight is None and _are_alike(y, predicted):  # scikit-learn's checks would sort both.
+            return np.count_nonzero(y == predicted) / len(y)
+        return accuracy_score(y, predicted, sample_weight=weight)
     right = total = 0.0
     for part in _weighed(chain(first, parts)):
         right, total = right + accuracy([part]) * part[2].sum(), total + part[2].sum()

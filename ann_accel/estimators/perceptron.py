@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
@@ -13,7 +14,6 @@ from sklearn.base import ClassifierMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags
 from sklearn.utils._param_validation import Interval, StrOptions
-from sklearn.utils.validation import check_is_fitted
 
 from ann_accel.backends import Backend
 from ann_accel.core import readouts
@@ -279,16 +279,14 @@ class Perceptron(ClassifierMixin, BaseModel):
 
     def _features(self, backend: Backend, X: Any, reset: bool) -> Any:
         X, header = unwrapped(X)
-        named, matrix = (
-            X if header is None else header,
-            as_numbers(X, resident=backend.name == "cuda"),
-        )
+        named = X if header is None else header
+        matrix = as_numbers(X, resident=backend.name == "cuda")
         check_finite(matrix, "X", given=named)
         self._check_columns(named, matrix.shape[1], reset)
         return matrix
 
-    def _outputs(self, X: Any, readout: Readout) -> Any:
-        backend, coef = self._backend(), self.coef_
+    def _outputs(self, readout: Readout, backend: Backend, X: Any) -> Any:
+        coef = self.coef_
         matrix, bias = self._features(backend, X, reset=False), np.reshape(self.intercept_, -1)
         units = 1 if len(self.classes_) == 2 else len(self.classes_)
         if (np.shape(coef), len(bias)) != ((units, matrix.shape[1]), units):
@@ -305,16 +303,16 @@ class Perceptron(ClassifierMixin, BaseModel):
 
     def decision_function(self, X: Any) -> Any:
         """Return each unit's weighted sum: a number a row for two classes, and a row for more."""
-        check_is_fitted(self)
-        sums = self._piecewise(X, lambda part: self._outputs(part, identity))
+        self._check_fitted()
+        sums = self._piecewise(X, partial(self._outputs, identity))
         return sums[:, 0] if sums.shape[1] == 1 else sums
 
     def predict(self, X: Any) -> Any:
         """Return each row's class."""
-        check_is_fitted(self)
+        self._check_fitted()
         readout = step if len(self.classes_) == 2 else readouts.largest
         return self._piecewise(
-            X, lambda part: look_up(self.classes_, self._outputs(part, readout)[:, 0])
+            X, lambda *given: look_up(self.classes_, self._outputs(readout, *given)[:, 0])
         )
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
@@ -323,13 +321,13 @@ class Perceptron(ClassifierMixin, BaseModel):
 
     def sparsify(self) -> Self:
         """Store `coef_` as a sparse matrix, which is smaller after an L1 penalty."""
-        check_is_fitted(self)
+        self._check_fitted()
         self.coef_ = scipy.sparse.csr_matrix(self.coef_)
         return self
 
     def densify(self) -> Self:
         """Undo `sparsify`."""
-        check_is_fitted(self)
+        self._check_fitted()
         self.coef_ = _dense(self.coef_)
         return self
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 from sklearn.utils import Tags
-from sklearn.utils.validation import check_is_fitted
 
 from ann_accel import backends
 from ann_accel.core.activations import ACTIVATIONS, OUTPUTS
@@ -28,17 +27,14 @@ from ann_accel.training.problem import Parameters
 class Predicting(NetworkParameters):
     @property
     def _weights_name(self) -> str:
-        return (
-            "estimators_"
-            if "estimators_" in vars(self) and "coefs_" not in vars(self)
-            else "coefs_"
-        )
+        is_ensemble = "estimators_" in self.__dict__ and "coefs_" not in self.__dict__
+        return "estimators_" if is_ensemble else "coefs_"
 
     def _members(self) -> list[Any]:
         return [self] if self._weights_name == "coefs_" else self.estimators_
 
     def _check_single(self, what: str) -> None:
-        check_is_fitted(self)
+        self._check_fitted()
         if self._members()[0] is not self:
             raise ValueError(
                 f"{what} needs one network. Use a member of this ensemble's estimators_."
@@ -129,11 +125,10 @@ class Predicting(NetworkParameters):
     def _answers(self, X: Any, compute: Callable[[backends.Backend, Examples, bool], Any]) -> Any:
         """Answer for X as the user gave it. The answers for a CuPy array stay on the card."""
 
-        def answer(part: Any) -> Any:
-            inputs = self._inputs(backend := self._backend(), part, reset=False)
-            return self._arranged(
-                compute(backend, inputs, is_cupy(part)), unwrapped(part)[0], inputs
-            )
+        def answer(backend: backends.Backend, part: Any) -> Any:
+            inputs = self._inputs(backend, part, reset=False)
+            outputs = compute(backend, inputs, is_cupy(part))
+            return self._arranged(outputs, unwrapped(part)[0], inputs)
 
         return self._piecewise(X, answer)
 
@@ -170,10 +165,10 @@ class Predicting(NetworkParameters):
     def _parameters(self, dtype: np.dtype[Any], sizes: list[int] | None = None) -> Parameters:
         """Return the current weights, which users may have edited, after checking their shapes."""
         parameters = [np.asarray(array, dtype) for array in self._listed_parameters()]
-        own = [len(self.coefs_[0]), *(np.size(bias) for bias in self.intercepts_)]
         shapes = [array.shape for array in parameters]
+        own = [len(self.coefs_[0]), *map(np.size, self.intercepts_)]
         ends = (getattr(self, "n_features_in_", own[0]), getattr(self, "n_outputs_", own[-1]))
-        whole = shapes == self._wiring().shapes(own) and len(self.coefs_) == len(own) - 1
+        whole = shapes == self._wiring().shapes(own) and len(self.coefs_) == len(self.intercepts_)
         if not whole or ends != (own[0], own[-1]):
             raise ValueError(
                 f"coefs_ and intercepts_ have the shapes {shapes}, which do not make this kind of "

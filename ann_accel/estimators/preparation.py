@@ -137,7 +137,8 @@ def with_statistics(model: Any, examples: Examples, dtype: np.dtype[Any]) -> Exa
     """Return the examples as steps of this dtype take them."""
     X, center = examples.X, getattr(model, "input_mean_", None)
     if center is None:
-        return examples._replace(X=for_precision(X, dtype))
+        converted = for_precision(X, dtype)
+        return examples if converted is X else examples._replace(X=converted)
     fill, factor = model.fill_values_ if fills(model) else center, 1 / model.input_scale_
     if scipy.sparse.issparse(X):
         if np.isnan(X.data).any():

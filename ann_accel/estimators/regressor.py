@@ -8,7 +8,6 @@ from typing import Any, ClassVar, Self
 from sklearn.base import RegressorMixin
 from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.metaestimators import available_if
-from sklearn.utils.validation import check_is_fitted
 
 from ann_accel.core.losses import LOSSES, Loss
 from ann_accel.core.steps import Readout
@@ -64,7 +63,7 @@ class Regressor(RegressorMixin, BaseNetwork):
 
     def predict(self, X: Any) -> Any:
         """Return a number for each row, or a row of them if there are several targets."""
-        check_is_fitted(self)
+        self._check_fitted()
         return self._outputs(X, self._decision(), self._decoded)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:

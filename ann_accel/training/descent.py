@@ -59,9 +59,7 @@ class Descent:
             with self._stack:
                 if not record.is_over:
                     self._start()
-                    limit = run_epochs(
-                        self, self._settings, self._order, self._watcher, done, after
-                    )
+                    limit = run_epochs(self, self._settings, self._watcher, done, after)
         finally:
             record.parameters = record.best or record.parameters
         if not all_finite(record.parameters):
@@ -101,6 +99,9 @@ class Descent:
             loaded = validator(problem, self._validation, record.parameters, epochs)
             self._validate = self._stack.enter_context(loaded)
 
+    def shuffle(self) -> None:
+        self._order.shuffle(self._problem.backend.shuffler(self._record.compiled))
+
     def weights(self) -> Parameters:
         return self._stepper.weights()
 
@@ -124,16 +125,12 @@ class Descent:
             for losses, batch, counts, done in outcomes:
                 if self._settings.shuffle and backend.name == "cuda":
                     self._order.prepare()  # The card is still busy with these steps.
-                losses = (
-                    losses if isinstance(losses, np.ndarray) else backend.library.download(losses)
-                )
-                memory.opening_loss = memory.opening_loss or max(
-                    float(losses[batch == 0].sum()), 1.0
-                )
-                total, counted = (
-                    total + float((losses * counts[batch]).sum()),
-                    counted + int(counts.sum()),
-                )
+                if not isinstance(losses, np.ndarray):
+                    losses = backend.library.download(losses)
+                if not memory.opening_loss:
+                    memory.opening_loss = max(float(losses[batch == 0].sum()), 1.0)
+                total += float((losses * counts[batch]).sum())
+                counted += int(counts.sum())
                 if done < self._n_rows and not (
                     math.isfinite(total) and self._watcher.has_time(done / self._n_rows)
                 ):

@@ -42,6 +42,8 @@ class Watcher:
 
 
 class Learner(Protocol):
+    def shuffle(self) -> None: ...
+
     def train(self) -> None:
         """Take the rows in their current order, for as long as the watcher has time."""
 
@@ -51,14 +53,9 @@ class Learner(Protocol):
     def weights(self) -> Parameters: ...
 
 
-class Order(Protocol):
-    def shuffle(self) -> None: ...
-
-
 def run_epochs(
     learner: Learner,
     settings: Settings,
-    order: Order,
     watcher: Watcher,
     done: int = 0,
     after: Callable[[bool, bool], None] = lambda is_over, may_be_last: None,
@@ -68,7 +65,7 @@ def run_epochs(
         began = time.monotonic()
         watcher.begin()
         if settings.shuffle:
-            order.shuffle()
+            learner.shuffle()
         learner.train()
         is_over, has_time = learner.review() | watcher.end(learner.weights), watcher.has_time()
         now = time.monotonic()

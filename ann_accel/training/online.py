@@ -97,7 +97,10 @@ class Online:
         job = SerialJob(Learn(self._penalized), self._examples.data)
         self._order = order
         with self._backend.serial_loader()(job) as self._runner:
-            return run_epochs(self, self._settings, order, self._watcher) is not None
+            return run_epochs(self, self._settings, self._watcher) is not None
+
+    def shuffle(self) -> None:
+        self._order.shuffle(self._backend.shuffler(self._backend.compiles(would_pay=True)))
 
     def weights(self) -> Parameters:
         return [self._wide[0].T, Units(*self._narrow).bias[:, 0]]
@@ -120,11 +123,8 @@ class Online:
             if self._penalized:
                 scales = np.append(self._scale, np.full(len(block), shrink)).cumprod()
                 owed = np.append(self._owed, np.full(len(block), rate * l1)).cumsum()
-                changing, self._scale, self._owed = (
-                    (scales[:-1], scales[1:], owed[1:]),
-                    scales[-1],
-                    owed[-1],
-                )
+                changing = scales[:-1], scales[1:], owed[1:]
+                self._scale, self._owed = scales[-1], owed[-1]
             self._runner.run(block, table(len(block), Rates(rate, bias_rate, l2, l1, *changing)))
             if self._scale < SMALLEST_SCALE:
                 self._read()

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ann_accel.backends.interface import Shuffle
 from ann_accel.storage import generator
 from ann_accel.training.examples import Examples
 from ann_accel.training.record import Memory
@@ -49,24 +50,35 @@ class RowOrder:
     """Draws what scikit-learn draws: a split, then each epoch a shuffle of the last order."""
 
     def __init__(self, split: Split, source: np.random.RandomState | Bookmark) -> None:
-        self._key = split.key
+        self._key, self._shuffles = split.key, 0
+        # Made when first needed: that takes half as long as a one-row call, which has no draw.
+        self._random: np.random.RandomState | None = None
         self._prepared: tuple[Rows, dict[str, Any]] | None = None  # with the state before it
         if isinstance(source, np.random.RandomState):
-            self._draw(split, source, 0)
+            self._random, self._first_state = source, source.get_state(legacy=False)
+            self._divide(split)
         elif source.key != self._key:
-            self._draw(split, generator(source.last_state), 0)
+            self._state = self._first_state = source.last_state
+            self._divide(split)
         elif source.rows is None:
-            self._draw(split, generator(source.first_state), source.shuffles)
+            self._state = self._first_state = source.first_state
+            self._divide(split)
+            for _ in range(source.shuffles):
+                self.shuffle()
         else:
-            self._random, self._first_state = generator(source.last_state), source.first_state
+            self._state, self._first_state = source.last_state, source.first_state
             self.training, self.validation = np.array(source.rows[0]), source.rows[1]
             self._shuffles = source.shuffles
 
-    def _draw(self, split: Split, random: np.random.RandomState, shuffles: int) -> None:
-        self._random, self._first_state = random, random.get_state(legacy=False)
-        (self.training, self.validation), self._shuffles = divide(split, random), shuffles
-        for _ in range(shuffles):
-            random.shuffle(self.training)
+    def _generator(self) -> np.random.RandomState:
+        self._random = self._random or generator(self._state)
+        return self._random
+
+    def _divide(self, split: Split) -> None:
+        if split.fraction is None and split.held is None:
+            self.training, self.validation = np.arange(split.n_rows), np.empty(0, np.int64)
+        else:
+            self.training, self.validation = divide(split, self._generator())
 
     @property
     def n_rows(self) -> int:
@@ -83,19 +95,20 @@ class RowOrder:
     def prepare(self) -> None:
         """Draw the next order now, unless that has been done."""
         if not self._prepared:
-            self._prepared = self.training.copy(), self._random.get_state(legacy=False)
-            self._random.shuffle(self._prepared[0])
+            self._prepared = self.training.copy(), self._generator().get_state(legacy=False)
+            self._generator().shuffle(self._prepared[0])
 
-    def shuffle(self) -> None:
+    def shuffle(self, shuffle: Shuffle = np.random.RandomState.shuffle) -> None:
         if self._prepared:
-            (self.training, _), self._prepared = self._prepared, None
-        else:
-            self._random.shuffle(self.training)
+            self.training, self._prepared = self._prepared[0], None
+        elif self.n_rows > 1:
+            shuffle(self._generator(), self.training)
         self._shuffles += 1
 
     def bookmark(self, pickles_rows: bool = False) -> Bookmark:
         if self._prepared:  # That order was never used, so its draws are given back.
-            self._random.set_state(self._prepared[1])
+            self._generator().set_state(self._prepared[1])
             self._prepared = None
-        state, rows = self._random.get_state(legacy=False), (self.training, self.validation)
+        state = self._random.get_state(legacy=False) if self._random else self._state
+        rows = self.training, self.validation
         return Bookmark(self._key, self._first_state, state, self._shuffles, rows, pickles_rows)

@@ -35,13 +35,10 @@ def predictor(
         backend, PREDICTING, parameters, examples, n_rows * calls, trained_rows * TRAINING.products
     )
     starts, counts = consecutive(n_rows, step_rows)
-    with load(
-        examples.job(function, [*parameters, *more_state], len(scalars), step_rows)
-    ) as runner:
-        yield (
-            runner,
-            Steps(rows, starts, counts, np.full((len(starts), len(scalars)), scalars, float)),
-        )
+    steps = Steps(rows, starts, counts, np.full((len(starts), len(scalars)), scalars, float))
+    job = examples.job(function, [*parameters, *more_state], len(scalars), step_rows)
+    with load(job) as runner:
+        yield runner, steps
 
 
 def predict(

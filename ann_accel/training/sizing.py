@@ -27,6 +27,7 @@ class Limits(NamedTuple):
 LIMITS = {"cpu": Limits(2 << 30, 8 << 20, 2048), "cuda": Limits(512 << 30, 128 << 20, 65_536)}
 FEWEST_STEP_ROWS = 256
 TRIFLING_MULTIPLY_ADDS = 250_000  # too few for BLAS to start threads
+TRIFLING_ROWS = 16  # too few to repay loading the weights into compiled code
 EAGER_BLOCK_STEPS = 2048  # time steps count as steps here
 UPDATE_MULTIPLY_ADDS = 16  # in the forward pass, that take as long as updating one weight
 STEPS_IN_A_BLOCK = 2  # of the largest size: the work between two looks at the clock
@@ -63,9 +64,10 @@ class Sizing(NamedTuple):
 
 def is_trifling(backend: Backend, parameters: Parameters, examples: Examples) -> bool:
     """Tell a prediction that would be one eager step on the host, and take less than its sizing."""
-    rows, weights = examples.X.shape[0], sum(array.size for array in parameters)
+    rows, weights = examples.X.shape[0], sum([array.size for array in parameters])
     plain = backend.name == "cpu" and backend.jit in ("auto", False) and examples.bounds is None
-    return plain and rows <= FEWEST_STEP_ROWS and rows * weights <= TRIFLING_MULTIPLY_ADDS
+    unthreaded = rows <= FEWEST_STEP_ROWS and rows * weights <= TRIFLING_MULTIPLY_ADDS
+    return plain and (unthreaded or (rows <= TRIFLING_ROWS and backend.n_threads is None))
 
 
 def size_job(

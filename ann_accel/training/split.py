@@ -41,8 +41,7 @@ def divide(split: Split, random: np.random.RandomState) -> tuple[Rows, Rows]:
     n_rows, fraction, strata, held = split
     if held is not None:
         return np.delete(np.arange(n_rows), held), held
-    if fraction is None:
-        return np.arange(n_rows), np.empty(0, np.int64)
+    assert fraction is not None
     counts = np.zeros(0, np.int64) if strata is None else np.bincount(strata)
     if len(counts) == 2 and counts.min() == 1:
         # The first two sentences are the ones that scikit-learn's users and tests match on.

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ann_accel.backends.interface import Shuffle
 from ann_accel.data.prefetch import ahead
 from ann_accel.data.sources import check_mapping, read
 from ann_accel.training.examples import Examples, joined
@@ -80,8 +81,8 @@ class WindowOrder:
             self._held = held[store.labels["kept"][held]]
         self.n_rows = store.n_kept - len(self._held)
 
-    def shuffle(self) -> None:
-        self._runs.shuffle()
+    def shuffle(self, shuffle: Shuffle = np.random.RandomState.shuffle) -> None:
+        self._runs.shuffle(shuffle)
         self._is_shuffled = True
 
     def prepare(self) -> None:

@@ -111,7 +111,8 @@ def _rows_by_weights(frame: Frame, node: Node, tile: Tile) -> Product:
     layout, (rows, weights) = frame.layout, node.args
     right = layout.paired.get(weights, layout.buffers[weights])
     right = layout.transposed[weights] if node.detail == "abT" else right
-    buffer, depth, runs = layout.buffers[rows], rows.shape[1], (DEPTH_BLOCK, DEPTH_BLOCK)
+    buffer, depth = layout.buffers[rows], rows.shape[1]
+    runs: tuple[Index, Index] = DEPTH_BLOCK, DEPTH_BLOCK
     if layout.rounds:
         view, depth = copies.column_pairs(frame, rows, tile), ceil_divide(depth, 2)
     else:

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -30,7 +31,8 @@ class Variant(NamedTuple):
     may_round: bool = False  # the operands of products, to bfloat16
 
 
-class Program(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Program:
     layout: Layout
     slots: Slots
     code: MachineCode

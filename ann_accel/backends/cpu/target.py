@@ -30,8 +30,7 @@ class Target(NamedTuple):
 
     @property
     def vector_bytes(self) -> int:
-        features = self.features.split(",")
-        return 64 if "+avx512f" in features else 32 if "+avx" in features else 16
+        return 64 if self._has("avx512f") else 32 if self._has("avx") else 16
 
     @property
     def vector_registers(self) -> int:
@@ -39,7 +38,10 @@ class Target(NamedTuple):
 
     @property
     def has_bfloat16(self) -> bool:
-        return "+avx512bf16" in self.features.split(",")
+        return self._has("avx512bf16")
+
+    def _has(self, feature: str) -> bool:
+        return f"+{feature}," in f"{self.features},"
 
     def machine(self) -> Any:
         return llvm.Target.from_triple(self.triple).create_target_machine(

@@ -124,7 +124,7 @@ class Team:
 
     def __init__(self, entry: int, tables: NDArray[np.int64]) -> None:
         self._control = np.zeros(_MEMBERS + len(tables) * _MEMBER_WORDS, np.int64)
-        self._control[[_SIZE, _ENTRY]] = len(tables), entry
+        self._control[_SIZE], self._control[_ENTRY] = len(tables), entry
         self._members = self._control[_MEMBERS:].reshape(len(tables), _MEMBER_WORDS)
         self._members[:, _TABLE] = [table.ctypes.data for table in tables]
         self._helpers: list[threading.Thread] = []
@@ -133,6 +133,8 @@ class Team:
         self._serve, self._work, self._disband = map(_function, ("serve", "work", "disband"))
 
     def start(self) -> None:
+        if self.size == 1:  # It never waits.
+            return
         for worker in range(self.size):
             # A new lock is free, so a worker's first sleep ends at once and it looks again.
             self._members[worker, _LOCK] = lock = _allocate_lock()

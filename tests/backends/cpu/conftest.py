@@ -1,7 +1,6 @@
-import numpy as np
 import pytest
 
-from ann_accel.backends.cpu import runner
+from ann_accel.backends.cpu import memory, runner
 from ann_accel.backends.cpu.target import host
 
 NARROWER = {"avx2": ("haswell", "+avx,+avx2,+fma"), "sse2": ("x86-64", "+sse2")}
@@ -23,11 +22,10 @@ def target(request, monkeypatch):
 @pytest.fixture
 def poisoned(monkeypatch):
     """Fill new buffers with NaN, so that padding or stale memory that reaches a result shows."""
-    allocate = runner.CompiledRunner._allocate
+    allocate = memory.allocate
 
-    def allocate_nans(self, workers):
-        memory = allocate(self, workers)
-        next(iter(memory.values()))[...] = np.nan  # The first buffer's view runs to the end.
-        return memory
+    def allocate_nans(size):
+        (allocated := allocate(size)).fill(0xFF)
+        return allocated
 
-    monkeypatch.setattr(runner.CompiledRunner, "_allocate", allocate_nans)
+    monkeypatch.setattr(memory, "allocate", allocate_nans)
