@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable
 from typing import Any, Self
 
+from sklearn.callback import FitCallback
+
 from ann_accel.estimators.calls import Call
 from ann_accel.training.epochs import Watcher
 from ann_accel.training.problem import Parameters
@@ -128,7 +130,7 @@ class Progress(Watcher):
         return self.was_stopped
 
 
-class EpochCallback:
+class EpochCallback(FitCallback):
     """A scikit-learn callback that calls one function after each epoch.
 
     Parameters

@@ -5,7 +5,6 @@ import onnxruntime
 import pandas as pd
 import pytest
 import scipy.sparse
-import skl2onnx
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import neural_network
 from sklearn.exceptions import NotFittedError
@@ -68,6 +67,8 @@ def test_onnx(toy, task, extras):
     X = (toy.X * 5 + 3).astype(np.float32)
     X[0, 0] = np.nan if "missing" in extras else 1
     ours = kind(**TINY, **options, **extras).fit(X, targets(toy))
+    # Its releases lag behind scikit-learn's, and then cannot be imported.
+    skl2onnx = pytest.importorskip("skl2onnx", exc_type=ImportError)
     plain = {"zipmap": False} if kind is MLPClassifier else None
     graph = skl2onnx.to_onnx(ours.to_sklearn(), X[:1], options=plain)
     outputs = onnxruntime.InferenceSession(graph.SerializeToString()).run(None, {"X": X})

@@ -2,12 +2,16 @@
 
 import sys
 
+import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from sklearn.callback import ScoringMonitor
+from sklearn import callback as protocol
 from sklearn.model_selection import GridSearchCV
 
 from ann_accel import EpochCallback, MLPRegressor
+
+# scikit-learn 1.10 made base classes of the protocols, and renamed ScoringMonitor's parameter.
+PROPAGATED = getattr(protocol, "AutoPropagatedCallbackMixin", None)
 
 runs_out = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -30,7 +34,7 @@ def test_an_error_in_a_callback_leaves_the_model_unfitted(regressor, toy):
     assert not hasattr(model, "n_features_in_")
 
 
-class Log:
+class Log(protocol.FitCallback, *filter(None, [PROPAGATED])):
     max_propagation_depth = None
 
     def __init__(self):
@@ -50,14 +54,16 @@ class Log:
 
 
 @runs_out
-def test_scikit_learns_protocol_is_followed(toy):
-    model = MLPRegressor(max_iter=2).set_callbacks(
-        log := Log(), monitor := ScoringMonitor(scoring="r2")
-    )
-    model.fit(toy.X, toy.y)
+@pytest.mark.parametrize("weighted", [False, True])
+def test_scikit_learns_protocol_is_followed(toy, weighted):
+    weight = np.linspace(1, 2, len(toy.y)) if weighted else None
+    monitor = protocol.ScoringMonitor(**{"scoring_train" if PROPAGATED else "scoring": "r2"})
+    model = MLPRegressor(max_iter=2).set_callbacks(log := Log(), monitor)
+    model.fit(toy.X, toy.y, sample_weight=weight)
     assert log.events == ["setup", "<fit", *["<epoch", "epoch>"] * 2, "fit>", "teardown"]
-    scores = [row["r2"] for row in monitor.get_logs().data]
-    assert (len(scores), max(scores)) == (3, model.score(toy.X, toy.y))
+    logs = monitor.get_logs()
+    scores = [row["r2"] for row in (logs.train_scores if PROPAGATED else logs.data)]
+    assert (len(scores), max(scores)) == (3, model.score(toy.X, toy.y, weight))
 
 
 @runs_out
