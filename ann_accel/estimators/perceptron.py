@@ -297,7 +297,7 @@ class Perceptron(ClassifierMixin, BaseModel):
                 f"not fit {matrix.shape[1]} features and {len(self.classes_)} classes."
             )
         if used := used_columns(matrix):
-            coef, matrix = coef[:, np.append(used[0], 0)], used[1]
+            coef, matrix = coef[:, np.append(used[0], np.intp(0))], used[1]
         dtype = float_dtype(np.result_type(matrix.dtype, (coef := _dense(coef)).dtype))
         parameters = [np.asarray(coef.T, dtype), np.asarray(bias, dtype)]
         function, inputs = Predict(_LINEAR, readout), Examples(for_precision(matrix, dtype))
