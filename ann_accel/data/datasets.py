@@ -37,6 +37,11 @@ def _names(value: Any, n_columns: int) -> list[str]:
     return list(value) if listed and all(isinstance(name, str) for name in value) else []
 
 
+def _dtype(kind: Any) -> np.dtype[Any]:
+    """In older releases of Arrow, `kind.to_pandas_dtype()` needs pandas."""
+    return pa.array([], kind).to_numpy(zero_copy_only=False).dtype
+
+
 class ArrowSource(Source):
     """`y` and `weight` may name columns. The features are `columns`, or else all the others."""
 
@@ -58,7 +63,7 @@ class ArrowSource(Source):
         for name, kind in zip(self._features, kinds, strict=True):
             if not _is_number(kind):
                 raise ValueError(f"The dataset's column {name!r} holds {kind}, which is no number.")
-        plain = [np.float64 if pa.types.is_decimal(k) else k.to_pandas_dtype() for k in kinds]
+        plain = [np.float64 if pa.types.is_decimal(k) else _dtype(k) for k in kinds]
         self._dtype = float_dtype(np.result_type(*set(plain)))
         self.header = schema.empty_table().select(self._features)
         self.row_bytes = len(kinds) * self._dtype.itemsize
