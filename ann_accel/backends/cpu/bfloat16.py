@@ -6,26 +6,21 @@ A number that has no neighbour is paired with zero.
 """
 
 import numpy as np
-from llvmlite import ir
 
-from ann_accel.backends.cpu.emit import Value
+from ann_accel.backends.cpu.values import (
+    FLOAT,
+    Type,
+    Value,
+)
 
 LANES = 16
 PAIR_OF_ONES = float(np.uint32(0x3F803F80).view(np.float32))
 
-_FLOAT, _HALF_WORD = ir.FloatType(), ir.IntType(16)
+_BFLOAT, _HALF_WORD = Type("bfloat"), Type("i16")
 
 
-class _BFloat(ir.Type):
-    def _to_string(self) -> str:
-        return "bfloat"
-
-
-_BFLOAT = _BFloat()
-
-
-def _viewed(vector: Value, element: ir.Type, lanes: int) -> Value:
-    return vector.wrap(vector.emit.builder.bitcast(vector.ir, ir.VectorType(element, lanes)))
+def _viewed(vector: Value, element: Type, lanes: int) -> Value:
+    return vector.cast("bitcast", element.times(lanes))
 
 
 def _rounded(vector: Value) -> Value:
@@ -35,13 +30,13 @@ def _rounded(vector: Value) -> Value:
 
 def pair_lanes(vector: Value) -> Value:
     """Return half a vector, with a pair for each two neighbouring lanes."""
-    return _viewed(_rounded(vector), _FLOAT, LANES // 2)
+    return _viewed(_rounded(vector), FLOAT, LANES // 2)
 
 
 def pair_vectors(first: Value, second: Value) -> Value:
     """Return a vector that pairs each lane of the first with that of the second."""
     picks = [lane + half for lane in range(LANES) for half in (0, LANES)]
-    return _viewed(_rounded(first).shuffle(picks, _rounded(second)), _FLOAT, LANES)
+    return _viewed(_rounded(first).shuffle(picks, _rounded(second)), FLOAT, LANES)
 
 
 def multiply_add(a: Value, b: Value, total: Value) -> Value:

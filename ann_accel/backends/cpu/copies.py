@@ -1,24 +1,28 @@
 """The copies that products read in place of a value: transposed, rounded to bfloat16, or both."""
 
 from collections.abc import Iterator
-from functools import cache
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 
 from ann_accel.backends.cpu import bfloat16
-from ann_accel.backends.cpu.emit import INT, POINTER, Function, Index, Pointer, type_of
+from ann_accel.backends.cpu.emit import Function, Module
 from ann_accel.backends.cpu.frame import Frame, Tile, View
 from ann_accel.backends.cpu.layout import Columns
-from ann_accel.backends.cpu.target import MachineCode, Target
+from ann_accel.backends.cpu.values import (
+    INT,
+    POINTER,
+    Index,
+    Pointer,
+    type_of,
+)
 from ann_accel.plan.graph import Node
 
 
-def emit_copies(frame: Frame, target: Target, node: Node, tile: Tile) -> None:
+def emit_copies(frame: Frame, node: Node, tile: Tile) -> None:
     """Emit the refresh of a value's copies, for a tile that has just changed."""
     if node in frame.layout.transposed:
-        _emit_transposed(frame, target, node, tile)
+        _emit_transposed(frame, node, tile)
     if node in frame.layout.paired:
         _emit_row_pairs(frame, node, tile)
 
@@ -33,11 +37,11 @@ def _vectors(emit: Function, columns: Columns, tile: Tile) -> Iterator[tuple[Ind
             yield panel, offset, first + offset
 
 
-def transpose_module(target: Target, dtype: np.dtype[Any], rounds: bool) -> ir.Module:
+def _transpose(module: Module, name: str, dtype: np.dtype[Any], rounds: bool) -> None:
     """Emit the transpose of one square of vectors, as repeated perfect shuffles."""
-    module, lanes = ir.Module(), target.vector_bytes // dtype.itemsize
+    lanes = module.target.vector_bytes // dtype.itemsize
     half = lanes // 2
-    with Function(module, "transpose", [POINTER, POINTER, INT, INT, INT]) as emit:
+    with Function(module, name, [POINTER, POINTER, INT, INT, INT]) as emit:
         source, destination = (Pointer(address, type_of(dtype)) for address in emit.arguments[:2])
         source_stride, stride, width = emit.arguments[2:]
         rows = [(source + i * source_stride).load(lanes) for i in range(lanes)]
@@ -49,19 +53,13 @@ def transpose_module(target: Target, dtype: np.dtype[Any], rounds: bool) -> ir.M
             rows = list(map(bfloat16.pair_vectors, rows[::2], seconds))
         for i, row in enumerate(rows):
             (destination + i * stride).store(row)
-    return module
 
 
-@cache
-def _transpose(target: Target, dtype: np.dtype[Any], rounds: bool) -> MachineCode:
-    return MachineCode(target, transpose_module(target, dtype, rounds))
-
-
-def _emit_transposed(frame: Frame, target: Target, state: Node, tile: Tile) -> None:
+def _emit_transposed(frame: Frame, state: Node, tile: Tile) -> None:
     emit, layout = frame.emit, frame.layout
     original, copy = layout.buffers[state], layout.transposed[state]
     source, destination = frame.view(original, tile.first_row), frame.view(copy)
-    transpose = _transpose(target, layout.dtype, layout.rounds).address("transpose")
+    transpose = emit.module.routine(_transpose, layout.dtype, layout.rounds)
     with emit.loop(0, tile.height, layout.lanes) as row:
         for panel, offset, column in _vectors(emit, original.columns, tile):
             new_row = column // 2 if layout.rounds else column
@@ -76,7 +74,7 @@ def _emit_row_pairs(frame: Frame, node: Node, tile: Tile) -> None:
     source = frame.view(original, tile.first_row)
     pairs = frame.view(frame.layout.paired[node], tile.first_row // 2)
     with emit.loop(0, height, 2) as row:
-        rows = row, (row + 1).at_most(height - 1)
+        rows = row, (height - 1).at_most(row + 1)
         for panel, offset, _ in _vectors(emit, original.columns, tile):
             first, second = (source.at(i, panel, offset).load(bfloat16.LANES) for i in rows)
             pair = bfloat16.pair_vectors(first, second.where(row + 1 < height, 0.0))

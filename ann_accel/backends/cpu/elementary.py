@@ -10,9 +10,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 
-from ann_accel.backends.cpu.emit import DOUBLE, INT32, Value
+from ann_accel.backends.cpu.values import (
+    DOUBLE,
+    INT,
+    INT32,
+    Value,
+)
 
 # log(2) in two parts. The first is so short that its product with an exponent is exact.
 _LOG2_HIGH, _LOG2_LOW = 355 / 512, -2.1219444005469057e-4
@@ -24,7 +28,7 @@ def _format(x: Value) -> Any:
 
 
 def _bits(x: Value) -> Value:
-    return x.convert("bitcast", ir.IntType(_format(x).bits))
+    return x.convert("bitcast", INT if x.element == DOUBLE else INT32)
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -115,7 +119,7 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "bits_multiply": operator.mul,
     "bits_xor": operator.xor,
     "bits_shift": Value.shift_unsigned,
-    "bits_at_least": lambda a, b: a.wrap(a.emit.builder.icmp_unsigned(">=", a.ir, b.ir)),
+    "bits_at_least": Value.reaches_unsigned,
     **{f.__name__: f for f in (exp, expm1, tanh, log, log1p, maximum, minimum)},
 }
 SERIES = frozenset({"exp", "expm1", "tanh", "log", "log1p"})

@@ -1,222 +1,141 @@
-"""A small language over llvmlite's builder, so that generators read like the loops they emit."""
+"""Modules, functions and control flow, so that generators read like the loops they emit."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any, TypeAlias, Union
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count
+from typing import Any, Self
 
-import numpy as np
-from llvmlite import ir
+from ann_accel.backends.cpu.target import LOCK, MachineCode, Target
+from ann_accel.backends.cpu.values import INT, POINTER, VOID, Index, Operand, Pointer, Type, Value
 
-INT, INT32, BYTE = ir.IntType(64), ir.IntType(32), ir.IntType(8)
-DOUBLE, POINTER, VOID = ir.DoubleType(), ir.PointerType(), ir.VoidType()
-
-Operand: TypeAlias = Union["Value", float]
-Index: TypeAlias = Union["Value", int]
+_routines: dict[Hashable, tuple[int, MachineCode]] = {}  # Each keeps its code alive.
 
 
-def type_of(dtype: np.dtype[Any]) -> ir.Type:
-    if dtype.kind == "f":
-        return {4: ir.FloatType(), 8: DOUBLE}[dtype.itemsize]
-    return ir.IntType(8 * dtype.itemsize)
+class Module:
+    """Functions that are being emitted, and are then compiled together."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.texts: dict[str, str] = {}  # each function's definition or declaration
+        self._new_routines: dict[Hashable, str] = {}
+
+    def __str__(self) -> str:
+        return "\n".join(self.texts.values())
+
+    def routine(self, write: Callable[..., None], *arguments: Hashable) -> str | int:
+        """Return a callee that all modules share. `write(module, name, *arguments)` emits it."""
+        key = self.target, write, arguments
+        if key in _routines:
+            return _routines[key][0]
+        if key not in self._new_routines:
+            self._new_routines[key] = name = f"routine.{len(self._new_routines)}"
+            write(self, name, *arguments)
+        return self._new_routines[key]
+
+    def compile(self) -> MachineCode:
+        with LOCK:
+            code = MachineCode(self.target, str(self))
+            for key, name in self._new_routines.items():
+                _routines.setdefault(key, (code.address(name), code))
+            return code
 
 
-def _arithmetic(on_ints: str, on_floats: str = "", reflected: bool = False) -> Callable[..., Any]:
-    def method(self: "Value", other: Operand) -> "Value":
-        a, b = self.ir, self.like(other).ir
-        a, b = (b, a) if reflected else (a, b)
-        if self.is_float:
-            return self.wrap(getattr(self.emit.builder, on_floats)(a, b, flags=self.emit.flags))
-        return self.wrap(getattr(self.emit.builder, on_ints)(a, b))
-
-    return method
-
-
-def _comparison(symbol: str) -> Callable[..., Any]:
-    def method(self: "Value", other: Operand) -> "Value":
-        builder = self.emit.builder
-        on_floats = builder.fcmp_unordered if symbol == "!=" else builder.fcmp_ordered
-        compare = on_floats if self.is_float else builder.icmp_signed
-        return self.wrap(compare(symbol, self.ir, self.like(other).ir))
-
-    return method
-
-
-class _Splat(ir.Constant):
-    """A constant vector of equal lanes. llvmlite would write each one out, which is slow."""
-
-    def __init__(self, type_: ir.VectorType, number: float) -> None:
-        self.type, self.constant = type_, ir.Constant(type_.element, number)
-
-    def _get_reference(self) -> str:
-        return f"splat ({self.constant})"
-
-
-class Value:
-    """A run-time number or vector. Python numbers that meet it become constants of its type."""
-
-    def __init__(self, emit: "Function", value: ir.Value) -> None:
-        self.emit, self.ir, self.type = emit, value, value.type
-        self.element = getattr(self.type, "element", self.type)
-        self.is_float = isinstance(self.element, ir.FloatType | ir.DoubleType)
-
-    __add__ = __radd__ = _arithmetic("add", "fadd")
-    __mul__ = __rmul__ = _arithmetic("mul", "fmul")
-    __sub__, __rsub__ = _arithmetic("sub", "fsub"), _arithmetic("sub", "fsub", reflected=True)
-    __truediv__ = _arithmetic("", "fdiv")
-    __floordiv__, __mod__ = _arithmetic("udiv"), _arithmetic("urem")
-    __lshift__, __rshift__ = _arithmetic("shl"), _arithmetic("ashr")
-    __and__, __or__, __xor__ = _arithmetic("and_"), _arithmetic("or_"), _arithmetic("xor")
-    shift_unsigned = _arithmetic("lshr")
-    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
-    equal, not_equal = map(_comparison, ("==", "!="))
-
-    def wrap(self, value: ir.Value) -> "Value":
-        return Value(self.emit, value)
-
-    def like(self, other: Operand) -> "Value":
-        return self.emit.value(other, self.type)
-
-    def shaped(self, element: ir.Type) -> ir.Type:
-        """Return the type that has this value's lanes and the given element."""
-        return element if self.type is self.element else ir.VectorType(element, self.type.count)
-
-    def convert(self, instruction: str, element: ir.Type) -> "Value":
-        return self.wrap(getattr(self.emit.builder, instruction)(self.ir, self.shaped(element)))
-
-    def where(self, mask: "Value", otherwise: Operand) -> "Value":
-        return self.wrap(self.emit.builder.select(mask.ir, self.ir, self.like(otherwise).ir))
-
-    def at_least(self, bound: Operand) -> "Value":
-        """Return the larger value, or NaN if this one is NaN."""
-        return self.like(bound).where(self < bound, self)
-
-    def at_most(self, bound: Operand) -> "Value":
-        return self.like(bound).where(self > bound, self)
-
-    def intrinsic(self, name: str, *others: Operand) -> "Value":
-        lanes = "" if self.type is self.element else f"v{self.type.count}"
-        args = [self, *map(self.like, others)]
-        return self.emit.call(f"llvm.{name}.{lanes}{self.element.intrinsic_name}", args, self.type)
-
-    def multiply_add(self, factor: Operand, term: Operand) -> "Value":
-        return self.intrinsic("fmuladd", factor, term)
-
-    def shuffle(self, lanes: Sequence[int], other: Operand = 0) -> "Value":
-        """Pick lanes from this vector followed by the other."""
-        picks = ir.Constant(ir.VectorType(INT32, len(lanes)), list(lanes))
-        return self.wrap(self.emit.builder.shuffle_vector(self.ir, self.like(other).ir, picks))
-
-    def splat(self, lanes: int) -> "Value":
-        empty = ir.Constant(ir.VectorType(self.type, lanes), None)
-        first = self.emit.builder.insert_element(empty, self.ir, INT32(0))
-        zeros = ir.Constant(ir.VectorType(INT32, lanes), None)
-        return self.wrap(self.emit.builder.shuffle_vector(first, empty, zeros))
-
-
-class Pointer:
-    """An address in an array. Offsets count elements, and no alignment is assumed."""
-
-    def __init__(self, address: Value, element: ir.Type) -> None:
-        self.address, self.element, self._builder = address, element, address.emit.builder
-
-    def __add__(self, offset: Index) -> "Pointer":
-        if isinstance(offset, int) and not offset:
-            return self
-        index = self.address.emit.value(offset).ir
-        moved = self._builder.gep(self.address.ir, [index], source_etype=self.element)
-        return Pointer(self.address.wrap(moved), self.element)
-
-    def to(self, element: ir.Type) -> "Pointer":
-        return Pointer(self.address, element)
-
-    def load(self, lanes: int | None = None) -> Value:
-        loaded = ir.VectorType(self.element, lanes) if lanes else self.element
-        return self.address.wrap(self._builder.load(self.address.ir, typ=loaded, align=1))
-
-    def store(self, value: Operand) -> None:
-        self._builder.store(self.address.emit.value(value, self.element).ir, self.address.ir, 1)
-
-    def prefetch(self, write: bool = False) -> None:
-        flags = [self.address.emit.value(flag, INT32) for flag in (int(write), 3, 1)]
-        self.address.emit.call("llvm.prefetch.p0", [self.address, *flags])
+def routine_address(target: Target, write: Callable[..., None]) -> int:
+    """Return the address of a routine that Python calls, which is compiled if it is new."""
+    with LOCK:
+        module = Module(target)
+        callee = module.routine(write)
+        return callee if isinstance(callee, int) else module.compile().address(callee)
 
 
 class Function:
     """A function that is being emitted. It returns nothing."""
 
-    def __init__(self, module: ir.Module, name: str, parameters: Sequence[ir.Type]) -> None:
-        self.module, self.flags = module, ["contract"]  # of floating-point operations
-        self._function = ir.Function(module, ir.FunctionType(VOID, parameters), name)
-        self._entry = ir.IRBuilder(self._function.append_basic_block())
-        self.builder = ir.IRBuilder(self._function.append_basic_block())
-        self._entry.position_before(self._entry.branch(self.builder.block))
-        self.arguments = [Value(self, argument) for argument in self._function.args]
+    def __init__(self, module: Module, name: str, parameters: Sequence[Type]) -> None:
+        self.module, self.flags = module, "contract"  # of floating-point operations
+        self.arguments = [Value(self, type_, f"%a{i}") for i, type_ in enumerate(parameters)]
+        self._name, self._numbers, self._block = name, count(), "entry"
+        self._variables: list[str] = []
+        self._lines: list[str] = []
 
-    def __enter__(self) -> "Function":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.builder.ret_void()
+        head = f"define void @{self._name}({', '.join(map(str, self.arguments))}) nounwind {{"
+        lines = [head, "entry:", *self._variables, *self._lines, "ret void", "}"]
+        self.module.texts[self._name] = "\n".join(lines)
 
-    def value(self, value: Operand | Sequence[float], type_: ir.Type = INT) -> Value:
+    def instruction(self, type_: Type, text: str) -> Value:
+        result = Value(self, type_, f"%v{next(self._numbers)}")
+        self._lines.append(text if type_ == VOID else f"{result.text} = {text}")
+        return result
+
+    def value(self, value: Operand | Sequence[float], type_: Type = INT) -> Value:
         if isinstance(value, Value):
             return value
-        if isinstance(type_, ir.VectorType) and not isinstance(value, Sequence):
-            return Value(self, _Splat(type_, value))
-        return Value(self, ir.Constant(type_, value))
+        return Value(self, type_, type_.literal(value), value)
 
     def variable(self, initial: Value) -> Pointer:
-        slot = self._entry.alloca(initial.type)
-        slot.type = POINTER
-        variable = Pointer(Value(self, slot), initial.type)
+        address = Value(self, POINTER, f"%v{next(self._numbers)}")
+        self._variables.append(f"{address.text} = alloca {initial.type}")
+        variable = Pointer(address, initial.type)
         variable.store(initial)
         return variable
 
-    def call(self, callee: str | Index, args: Sequence[Any], returns: ir.Type = VOID) -> Value:
+    def call(self, callee: str | Index, args: Sequence[Any], returns: Type = VOID) -> Value:
         """Call a function of this module or an intrinsic by name, or any function by address."""
-        values = [self.value(getattr(arg, "address", arg)).ir for arg in args]
-        signature = ir.FunctionType(returns, [value.type for value in values])
-        if isinstance(callee, str):
-            function = self.module.globals.get(callee) or ir.Function(
-                self.module, signature, callee
-            )
+        values = [self.value(getattr(arg, "address", arg)) for arg in args]
+        if not isinstance(callee, str):
+            function = self.value(callee).cast("inttoptr", POINTER).text
         else:
-            function = self.builder.inttoptr(self.value(callee).ir, signature.as_pointer())
-        return Value(self, self.builder.call(function, values))
+            function = f"@{callee}"
+            if callee.startswith("llvm."):
+                types = ", ".join(str(value.type) for value in values)
+                self.module.texts[callee] = f"declare {returns} {function}({types})"
+        listed = ", ".join(map(str, values))
+        return self.instruction(returns, f"call {returns} {function}({listed})")
 
-    def when(self, condition: Value) -> AbstractContextManager[None]:
-        return self.builder.if_then(condition.ir)
+    def _labels(self, how_many: int) -> list[str]:
+        return [f"b{next(self._numbers)}" for _ in range(how_many)]
+
+    def _end_block(self, ending: str, following: str) -> None:
+        self._lines += ending, f"{following}:"
+        self._block = following
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        body, after = self._labels(2)
+        self._end_block(f"br {condition}, label %{body}, label %{after}", body)
+        yield
+        self._end_block(f"br label %{after}", after)
 
     def return_if(self, condition: Value) -> None:
-        with self.when(condition):
-            self.builder.ret_void()
+        leave, stay = self._labels(2)
+        self._end_block(f"br {condition}, label %{leave}, label %{stay}", leave)
+        self._end_block("ret void", stay)
 
     @contextmanager
     def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
         """Emit `while condition()`."""
-        test, body, after = (self.builder.append_basic_block() for _ in range(3))
-        self.builder.branch(test)
-        self.builder.position_at_end(test)
-        self.builder.cbranch(condition().ir, body, after)
-        self.builder.position_at_end(body)
+        test, body, after = self._labels(3)
+        self._end_block(f"br label %{test}", test)
+        self._end_block(f"br {condition()}, label %{body}, label %{after}", body)
         yield
-        self.builder.branch(test)
-        self.builder.position_at_end(after)
+        self._end_block(f"br label %{test}", after)
 
     @contextmanager
     def loop(self, start: Index, stop: Index, step: Index = 1) -> Iterator[Any]:
         """Emit `for index in range(start, stop, step)`. A single pass needs no loop."""
-        if isinstance(start, int) and isinstance(stop, int) and stop == start + 1:
-            yield start
+        first, end, stride = map(self.value, (start, stop, step))
+        bounds = first.number, end.number, stride.number
+        if None not in bounds and len(range(*bounds)) == 1:
+            yield first.number
             return
-        builder, first = self.builder, self.value(start)
-        before, body, after = builder.block, *(builder.append_basic_block() for _ in range(2))
-        builder.cbranch((first < stop).ir, body, after)
-        builder.position_at_end(body)
-        index = Value(self, builder.phi(INT))
+        before, (body, after) = self._block, self._labels(2)
+        self._end_block(f"br {first < end}, label %{body}, label %{after}", body)
+        line, index = len(self._lines), self.instruction(INT, f"phi i64 [{first.text}, %{before}]")
         yield index
-        following = index + step
-        index.ir.add_incoming(first.ir, before)
-        index.ir.add_incoming(following.ir, builder.block)
-        builder.cbranch((following < stop).ir, body, after)
-        builder.position_at_end(after)
+        following = index + stride
+        self._lines[line] += f", [{following.text}, %{self._block}]"
+        self._end_block(f"br {following < end}, label %{body}, label %{after}", after)

@@ -3,19 +3,18 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from llvmlite import ir
-
-from ann_accel.backends.cpu.emit import (
+from ann_accel.backends.cpu.emit import Function
+from ann_accel.backends.cpu.layout import Buffer, Columns, Layout
+from ann_accel.backends.cpu.values import (
     INT,
     INT32,
     POINTER,
-    Function,
     Index,
     Pointer,
+    Type,
     Value,
     type_of,
 )
-from ann_accel.backends.cpu.layout import Buffer, Columns, Layout
 from ann_accel.backends.sequences import Timetable
 
 # The slots that change with every native call. They come first, in this order.
@@ -80,7 +79,7 @@ class Frame:
     def __init__(self, emit: Function, layout: Layout, slots: Slots, step: Index) -> None:
         self.emit, self.layout, self.step, self._slots = emit, layout, step, slots
         self.real = type_of(layout.dtype)
-        self.vector = ir.VectorType(self.real, layout.lanes)
+        self.vector = self.real.times(layout.lanes)
 
     def slot(self, key: Hashable) -> Pointer:
         return Pointer(self.emit.arguments[0], INT) + self._slots[key]
@@ -88,7 +87,7 @@ class Frame:
     def integer(self, key: Hashable) -> Value:
         return self.slot(key).load()
 
-    def array(self, key: Hashable, element: ir.Type) -> Pointer:
+    def array(self, key: Hashable, element: Type) -> Pointer:
         return Pointer(self.slot(key).to(POINTER).load(), element)
 
     def of_step(self, key: Hashable) -> Value:
@@ -109,7 +108,7 @@ class Frame:
     def column_numbers(self, first: Index) -> Value:
         """Return the numbers of the columns in the vector that starts at this one."""
         count = self.layout.lanes
-        lanes = self.emit.value(list(range(count)), ir.VectorType(INT32, count))
+        lanes = self.emit.value(list(range(count)), INT32.times(count))
         if isinstance(first, int):
             return lanes + first
         return lanes + first.convert("trunc", INT32).splat(count)

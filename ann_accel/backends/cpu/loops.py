@@ -6,11 +6,15 @@ from collections.abc import Callable, Iterator
 from functools import reduce
 from typing import NamedTuple
 
-from llvmlite import ir
-
 from ann_accel.backends.cpu import elementary
-from ann_accel.backends.cpu.emit import DOUBLE, INT32, Index, Pointer, Value
 from ann_accel.backends.cpu.frame import Frame, Tile
+from ann_accel.backends.cpu.values import (
+    DOUBLE,
+    INT32,
+    Index,
+    Pointer,
+    Value,
+)
 from ann_accel.plan.graph import COPIES, COUNTERS, MASKS, ROW_REDUCTIONS, Node
 from ann_accel.plan.schedule import Kernel
 
@@ -39,7 +43,7 @@ class Position(NamedTuple):
 
 def across_lanes(vector: Value, reduction: Reduction, width: int) -> Value:
     """Reduce the first `width` lanes into each of them. The others must be neutral."""
-    lanes = vector.type.count
+    lanes = vector.type.lanes
     for level in range((min(width, lanes) - 1).bit_length()):
         vector = reduction.combine(vector, vector.shuffle([i ^ (1 << level) for i in range(lanes)]))
     return vector
@@ -79,9 +83,9 @@ class Loop:
         return elementary.OPERATIONS[node.op](*map(self._scalar, node.args))
 
     def _spread(self, scalar: Value) -> Value:
-        if isinstance(scalar.ir, ir.Constant):
+        if scalar.number is not None:
             element = self._frame.real if scalar.is_float else scalar.type
-            return self._emit.value(scalar.ir.constant, ir.VectorType(element, self._lanes))
+            return self._emit.value(scalar.number, element.times(self._lanes))
         scalar = scalar.convert("fptrunc", self._frame.real) if scalar.is_float else scalar
         return scalar.splat(self._lanes)
 

@@ -1,18 +1,23 @@
 """Matrix products: register tiles, which are compiled once, and the calls that a plan makes."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from llvmlite import ir
 
 from ann_accel.backends.compiled import ceil_divide
 from ann_accel.backends.cpu import bfloat16, copies
-from ann_accel.backends.cpu.emit import INT, POINTER, Function, Index, Pointer, Value, type_of
+from ann_accel.backends.cpu.emit import Function, Module
 from ann_accel.backends.cpu.frame import Frame, Tile, View
 from ann_accel.backends.cpu.layout import Columns
-from ann_accel.backends.cpu.target import MachineCode, Target
+from ann_accel.backends.cpu.values import (
+    INT,
+    POINTER,
+    Index,
+    Pointer,
+    Value,
+    type_of,
+)
 from ann_accel.plan.graph import Node
 
 # Rows of the right operand in one pass: a panel this deep stays in the second-level cache.
@@ -42,7 +47,7 @@ def _register_tile(
 ) -> None:
     """Emit c = a @ b, or c += a @ b, for so many rows by so many vectors."""
     height, vectors = shape
-    zero = emit.value(0.0, ir.VectorType(c.origin.element, lanes))
+    zero = emit.value(0.0, c.origin.element.times(lanes))
     rows = [c.origin + i * c.row_stride for i in range(height)]
     cells = [[(row + j * lanes, emit.variable(zero)) for j in range(vectors)] for row in rows]
     with emit.when(add.not_equal(0)):
@@ -67,11 +72,11 @@ def _register_tile(
         place.store(total.load())
 
 
-def strip_module(target: Target, dtype: np.dtype[Any], vectors: int, rounds: bool) -> ir.Module:
+def _strip(module: Module, name: str, dtype: np.dtype[Any], vectors: int, rounds: bool) -> None:
     """Emit the product for any number of rows and one strip of columns."""
-    module, real, lanes = ir.Module(), type_of(dtype), target.vector_bytes // dtype.itemsize
+    real, lanes = type_of(dtype), module.target.vector_bytes // dtype.itemsize
     multiply_add = bfloat16.multiply_add if rounds else Value.multiply_add
-    with Function(module, "strip", [POINTER] * 4 + [INT] * 9) as emit:
+    with Function(module, name, [POINTER] * 4 + [INT] * 9) as emit:
         a, b, c, successor = (Pointer(address, real) for address in emit.arguments[:4])
         rows, depth, add, b_stride, c_stride, *a_strides = emit.arguments[4:]
         done = emit.variable(emit.value(0))
@@ -87,12 +92,6 @@ def strip_module(target: Target, dtype: np.dtype[Any], vectors: int, rounds: boo
                 shape = height, vectors
                 _register_tile(emit, shape, lanes, depth, left, right, result, add, multiply_add)
                 done.store(row + height)
-    return module
-
-
-@cache
-def _strip(target: Target, dtype: np.dtype[Any], vectors: int, rounds: bool) -> MachineCode:
-    return MachineCode(target, strip_module(target, dtype, vectors, rounds))
 
 
 class Product(NamedTuple):
@@ -145,9 +144,9 @@ def _sum_over_rows(frame: Frame, node: Node, tile: Tile) -> Product:
     return Product(left, b, frame.view(c, tile.first_row), tile.height, depth, 0, successor)
 
 
-def _emit_panel(frame: Frame, target: Target, product: Product, panel: Index, vectors: int) -> None:
+def _emit_panel(frame: Frame, product: Product, panel: Index, vectors: int) -> None:
     emit, lanes, (a, b, c, rows, depth, add, successor) = frame.emit, frame.layout.lanes, product
-    widest = target.vector_registers // 8  # leaves room for six rows of sums, b and a
+    widest = emit.module.target.vector_registers // 8  # leaves room for six rows of sums, b and a
     assert isinstance(a.run, int)
     block = DEPTH_BLOCK // a.run * a.run
     with emit.loop(0, emit.value(depth).at_least(1), block) as start:
@@ -155,25 +154,28 @@ def _emit_panel(frame: Frame, target: Target, product: Product, panel: Index, ve
         left = a.origin + start // a.run * a.run_stride
         for first in range(0, vectors, widest):
             count = min(widest, vectors - first)
-            strip = _strip(target, frame.layout.dtype, count, frame.layout.rounds)
+            strip = emit.module.routine(_strip, frame.layout.dtype, count, frame.layout.rounds)
             right = b.at(start, panel, first * lanes)
             results = [view.at(0, panel, first * lanes) for view in (c, successor or c)]
             sizes = [rows, part, start + add, b.row_stride, c.row_stride, *a[1:]]
-            emit.call(strip.address("strip"), [left, right, *results, *sizes])
+            emit.call(strip, [left, right, *results, *sizes])
 
 
-def emit_product(frame: Frame, target: Target, node: Node, tile: Tile) -> None:
+def emit_product(frame: Frame, node: Node, tile: Tile) -> None:
     """Emit one tile's share of a product."""
     operands = _rows_by_weights if node.detail in ("ab", "abT") else _sum_over_rows
     emit, product = frame.emit, operands(frame, node, tile)
-    for first, last, vectors in _panel_ranges(frame.layout.columns(node.shape[1])):
+    ranges = _panel_ranges(frame.layout.columns(node.shape[1]))
+    for first, last, vectors in ranges:
         if tile.panel is None:
             with emit.loop(first, last) as panel:
-                _emit_panel(frame, target, product, panel, vectors)
+                _emit_panel(frame, product, panel, vectors)
+        elif len(ranges) == 1:
+            _emit_panel(frame, product, tile.panel, vectors)
         else:
             panel = emit.value(tile.panel)
             with emit.when((panel >= first) & (panel < last)):
-                _emit_panel(frame, target, product, panel, vectors)
+                _emit_panel(frame, product, panel, vectors)
 
 
 def _panel_ranges(columns: Columns) -> list[tuple[int, int, int]]:

@@ -7,16 +7,20 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from llvmlite import ir
-
 from ann_accel.backends.compiled import CACHED_PROGRAMS, Signature, plan_for
 from ann_accel.backends.cpu import copies, sparse, team, transfers
-from ann_accel.backends.cpu.emit import INT, INT32, POINTER, Function, Index
+from ann_accel.backends.cpu.emit import Function, Module
 from ann_accel.backends.cpu.frame import Frame, Slots, Tile
 from ann_accel.backends.cpu.layout import Layout
 from ann_accel.backends.cpu.loops import Loop
 from ann_accel.backends.cpu.products import emit_product
 from ann_accel.backends.cpu.target import LOCK, MachineCode, Target
+from ann_accel.backends.cpu.values import (
+    INT,
+    INT32,
+    POINTER,
+    Index,
+)
 from ann_accel.plan.schedule import Group, Kernel, sweeps
 
 _X86_FLUSH_BITS, _AARCH64_FLUSH_BIT = 0x8040, 1 << 24
@@ -48,7 +52,7 @@ def compile_program(variant: Variant) -> Program:
 @lru_cache(CACHED_PROGRAMS)
 def _compile(variant: Variant) -> Program:
     layout, slots, module = generate(variant)
-    code = MachineCode(variant.target, module)
+    code = module.compile()
     refresh = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(code.address("refresh"))
     return Program(layout, slots, code, code.address("run"), refresh)
 
@@ -60,8 +64,8 @@ def lay_out(variant: Variant) -> Layout:
     return Layout(plan, signature.dtype, target.vector_bytes, shards, may_round)
 
 
-def generate(variant: Variant) -> tuple[Layout, Slots, ir.Module]:
-    layout, slots, module = lay_out(variant), Slots(), ir.Module()
+def generate(variant: Variant) -> tuple[Layout, Slots, Module]:
+    layout, slots, module = lay_out(variant), Slots(), Module(variant.target)
     plan, target = layout.plan, variant.target
     for s, stage in enumerate(plan.stages):
         for g, group in enumerate(stage):
@@ -90,7 +94,7 @@ def generate(variant: Variant) -> tuple[Layout, Slots, ir.Module]:
     with Function(module, "refresh", [POINTER]) as emit:
         for node in plan.state:
             whole = Tile(0, node.shape[0], None)
-            copies.emit_copies(Frame(emit, layout, slots, 0), target, node, whole)
+            copies.emit_copies(Frame(emit, layout, slots, 0), node, whole)
     return layout, slots, module
 
 
@@ -147,12 +151,12 @@ def _emit_tile(frame: Frame, variant: Variant, kernels: Sequence[Kernel], tile: 
         elif node.is_sparse_product:
             sparse.emit_sparse_product(frame, node, variant.signature.sources[0], tile)
         else:
-            emit_product(frame, variant.target, node, tile)
+            emit_product(frame, node, tile)
         for node in kernel.nodes:
             if node.op == "store_output":
                 transfers.emit_output(frame, node, tile)
             changed = state[node.detail] if node.op == "store_state" else node
-            copies.emit_copies(frame, variant.target, changed, tile)
+            copies.emit_copies(frame, changed, tile)
 
 
 @contextmanager

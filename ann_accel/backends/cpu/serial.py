@@ -7,25 +7,25 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 from numpy.typing import NDArray
 
 from ann_accel.backends.compiled import CACHED_PROGRAMS
 from ann_accel.backends.cpu import elementary
-from ann_accel.backends.cpu.emit import (
+from ann_accel.backends.cpu.emit import Function, Module
+from ann_accel.backends.cpu.layout import LINE_BYTES
+from ann_accel.backends.cpu.loops import SUM, across_lanes
+from ann_accel.backends.cpu.target import MachineCode, Target, host
+from ann_accel.backends.cpu.transfers import converted
+from ann_accel.backends.cpu.values import (
     BYTE,
     DOUBLE,
     INT,
     POINTER,
-    Function,
     Pointer,
+    Type,
     Value,
     type_of,
 )
-from ann_accel.backends.cpu.layout import LINE_BYTES
-from ann_accel.backends.cpu.loops import SUM, across_lanes
-from ann_accel.backends.cpu.target import LOCK, MachineCode, Target, host
-from ann_accel.backends.cpu.transfers import converted
 from ann_accel.backends.serial import NativeRunner, Signature, Table
 from ann_accel.plan import serial
 from ann_accel.plan.graph import Node
@@ -39,14 +39,14 @@ class _Machine:
 
     def __init__(self, emit: Function, signature: Signature) -> None:
         self._emit, self._signature, self._lanes = emit, signature, signature.lanes
-        self._vector = ir.VectorType(DOUBLE, signature.lanes)
+        self._vector = DOUBLE.times(signature.lanes)
         table, self._scratch = Pointer(emit.arguments[0], INT), Pointer(emit.arguments[1], DOUBLE)
         words = [(table + i).load() for i in range(len(Table._fields) + 3 * len(signature.sources))]
         self._table: Any = Table._make(words[: len(Table._fields)])
         self._parts = [words[i : i + 3] for i in range(len(Table._fields), len(words), 3)]
 
-    def _array(self, address: Value, element: ir.Type) -> Pointer:
-        return Pointer(address.wrap(self._emit.builder.inttoptr(address.ir, POINTER)), element)
+    def _array(self, address: Value, element: Type) -> Pointer:
+        return Pointer(address.cast("inttoptr", POINTER), element)
 
     def emit(self, stores: Sequence[Node]) -> None:
         emit, table, shapes = self._emit, self._table, self._signature.shapes
@@ -145,18 +145,17 @@ class _Machine:
         return across_lanes(total.load(), SUM, self._lanes if self._signature.by_column else 1)
 
 
-def generate(signature: Signature) -> ir.Module:
-    module = ir.Module()
+def generate(signature: Signature, target: Target) -> Module:
+    module = Module(target)
     with Function(module, "run", [POINTER, POINTER]) as emit:
-        emit.flags = []  # A fused multiply-add rounds otherwise, and a tie can turn on that.
+        emit.flags = ""  # A fused multiply-add rounds otherwise, and a tie can turn on that.
         _Machine(emit, signature).emit(serial.trace(signature.function, signature.shapes))
     return module
 
 
 @lru_cache(CACHED_PROGRAMS)
 def _compiled(signature: Signature, target: Target) -> tuple[Any, MachineCode]:
-    with LOCK:
-        code = MachineCode(target, generate(signature))
+    code = generate(signature, target).compile()
     return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(code.address("run")), code
 
 

@@ -9,24 +9,29 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 from numpy.typing import NDArray
 
-from ann_accel.backends.cpu.emit import INT, INT32, POINTER, Function, Pointer
-from ann_accel.backends.cpu.target import MachineCode, host
+from ann_accel.backends.cpu.emit import Function, Module, routine_address
+from ann_accel.backends.cpu.target import host
+from ann_accel.backends.cpu.values import (
+    FLAG,
+    INT,
+    INT32,
+    POINTER,
+    Pointer,
+)
 
 FEWEST_ROWS = 20_000  # Shorter orders would not repay the set-up.
 MOST_ROWS = 2**32  # NumPy takes 64-bit draws for longer ones.
 
 
-def shuffle_module() -> ir.Module:
-    module = ir.Module()
-    with Function(module, "shuffle", [POINTER, INT, INT, POINTER]) as emit:
+def _shuffle(module: Module, name: str) -> None:
+    with Function(module, name, [POINTER, INT, INT, POINTER]) as emit:
         rows, (count, draw, state) = Pointer(emit.arguments[0], INT), emit.arguments[1:]
         last = emit.variable(count - 1)
         with emit.repeat(lambda: last.load() > 0):
             i = last.load()
-            zeros = emit.call("llvm.ctlz.i64", [i, emit.value(1, ir.IntType(1))], INT)
+            zeros = emit.call("llvm.ctlz.i64", [i, emit.value(1, FLAG)], INT)
             mask = emit.value(-1).shift_unsigned(zeros)
             drawn = emit.call(draw, [state], INT32).convert("zext", INT) & mask
             j = drawn.at_most(i)  # A draw that is too large swaps nothing, and is made again.
@@ -34,19 +39,17 @@ def shuffle_module() -> ir.Module:
             (rows + i).store(at_j)
             (rows + j).store(at_i)
             last.store(i - (drawn <= i).convert("zext", INT))
-    return module
 
 
 @cache
-def _compiled() -> tuple[Any, MachineCode]:
-    code = MachineCode(host(), shuffle_module())
-    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)(code.address("shuffle")), code
+def _compiled() -> Any:
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)(routine_address(host(), _shuffle))
 
 
 def shuffle(random: Any, rows: NDArray[np.int64]) -> None:
     if not (FEWEST_ROWS <= len(rows) <= MOST_ROWS and rows.dtype == np.int64 and rows.flags.carray):
         random.shuffle(rows)
         return
-    source, (function, _keep_alive) = random._bit_generator, _compiled()
+    source, function = random._bit_generator, _compiled()
     with source.lock:
         function(rows.ctypes.data, len(rows), source.ctypes.next_uint32, source.ctypes.state)

@@ -6,7 +6,6 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from llvmlite import binding as llvm
-from llvmlite import ir
 
 # LLVM is not thread-safe, and a child process must not inherit it in the middle of a job.
 LOCK = threading.RLock()
@@ -58,10 +57,10 @@ def host() -> Target:
 class MachineCode:
     """A compiled module. Its functions stay valid for as long as this object lives."""
 
-    def __init__(self, target: Target, module: ir.Module) -> None:
+    def __init__(self, target: Target, text: str) -> None:
         with LOCK:
             machine = target.machine()
-            parsed = llvm.parse_assembly(str(module))
+            parsed = llvm.parse_assembly(text)
             parsed.triple, parsed.data_layout = target.triple, str(machine.target_data)
             parsed.verify()
             # The code is already vectorised and unrolled. Turning its variables into registers

@@ -7,15 +7,24 @@ A waiting worker spins briefly and then sleeps on one of Python's own portable l
 import ctypes
 import threading
 import weakref
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 from numpy.typing import NDArray
 
-from ann_accel.backends.cpu.emit import INT, INT32, POINTER, VOID, Function, Index, Pointer, Value
-from ann_accel.backends.cpu.target import LOCK, MachineCode, Target, host
+from ann_accel.backends.cpu.emit import Function, Module, routine_address
+from ann_accel.backends.cpu.target import Target, host
+from ann_accel.backends.cpu.values import (
+    INT,
+    INT32,
+    POINTER,
+    VOID,
+    Index,
+    Pointer,
+    Value,
+)
 
 # About 50 microseconds, which is what it costs to sleep and be woken.
 SPINS = 3000
@@ -28,18 +37,6 @@ _DISBANDED = 1 << 60  # added to the arrivals, which opens every barrier for goo
 _allocate_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
 _free_lock = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyThread_free_lock", ctypes.pythonapi))
 _native = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
-
-
-def _atomic(operation: str, place: Pointer, value: int) -> Value:
-    builder = place.address.emit.builder
-    return place.address.wrap(
-        builder.atomic_rmw(operation, place.address.ir, INT(value), "seq_cst")
-    )
-
-
-def _observe(place: Pointer) -> Value:
-    builder = place.address.emit.builder
-    return place.address.wrap(builder.load_atomic(place.address.ir, "seq_cst", 8, typ=INT))
 
 
 def _member(control: Pointer, worker: Index) -> Pointer:
@@ -55,68 +52,68 @@ def _call_lock(emit: Function, verb: str, member: Pointer, *flags: Value) -> Non
 def _emit_wake_all(emit: Function, control: Pointer) -> None:
     with emit.loop(0, (control + _SIZE).load()) as worker:
         member = _member(control, worker)
-        with emit.when(_observe(member + _ASLEEP).not_equal(0)):
-            claimed = _atomic("xchg", member + _ASLEEP, 0)
+        with emit.when((member + _ASLEEP).observe().not_equal(0)):
+            claimed = (member + _ASLEEP).atomic("xchg", 0)
             with emit.when(claimed.not_equal(0)):
                 _call_lock(emit, "release", member)
 
 
 def _emit_wait(emit: Function, target: Target, control: Pointer, worker: Value) -> None:
     size, member = (control + _SIZE).load(), _member(control, worker)
-    ticket = _atomic("add", control + _ARRIVALS, 1)
+    ticket = (control + _ARRIVALS).atomic("add", 1)
     goal = ((ticket // size + 1) * size).at_most(_DISBANDED)
     with emit.when((ticket + 1).equal(goal)):
         _emit_wake_all(emit, control)
     with emit.loop(0, _DISBANDED):
         with emit.loop(0, SPINS):
-            emit.return_if(_observe(control + _ARRIVALS) >= goal)
+            emit.return_if((control + _ARRIVALS).observe() >= goal)
             if target.family == "x86_64":
                 emit.call("llvm.x86.sse2.pause", [])
             elif target.family == "aarch64":
                 emit.call("llvm.aarch64.isb", [emit.value(15, INT32)])
-        _atomic("xchg", member + _ASLEEP, 1)
-        with emit.when(_observe(control + _ARRIVALS) >= goal):
+        (member + _ASLEEP).atomic("xchg", 1)
+        with emit.when((control + _ARRIVALS).observe() >= goal):
             # Whoever clears the flag owes the lock one release, unless it is the sleeper itself.
-            emit.return_if(_atomic("xchg", member + _ASLEEP, 0).not_equal(0))
+            emit.return_if((member + _ASLEEP).atomic("xchg", 0).not_equal(0))
         _call_lock(emit, "acquire", member, emit.value(1, INT32))
 
 
-def team_module(target: Target) -> ir.Module:
-    module = ir.Module()
-    with Function(module, "barrier", [POINTER, INT]) as emit:
-        _emit_wait(emit, target, Pointer(emit.arguments[0], INT), emit.arguments[1])
+def _barrier(module: Module, name: str) -> None:
+    with Function(module, name, [POINTER, INT]) as emit:
+        _emit_wait(emit, module.target, Pointer(emit.arguments[0], INT), emit.arguments[1])
 
-    with Function(module, "work", [POINTER, INT]) as emit:
+
+def _work(module: Module, name: str) -> None:
+    with Function(module, name, [POINTER, INT]) as emit:
         control, worker = Pointer(emit.arguments[0], INT), emit.arguments[1]
-        emit.call("barrier", emit.arguments)
-        emit.return_if(_observe(control + _ARRIVALS) >= _DISBANDED)
+        emit.call(module.routine(_barrier), emit.arguments)
+        emit.return_if((control + _ARRIVALS).observe() >= _DISBANDED)
         table = (_member(control, worker) + _TABLE).to(POINTER).load()
         emit.call((control + _ENTRY).load(), [table])
-        emit.call("barrier", emit.arguments)
+        emit.call(module.routine(_barrier), emit.arguments)
 
-    with Function(module, "serve", [POINTER, INT]) as emit, emit.loop(0, _DISBANDED):
-        emit.call("work", emit.arguments)
-        emit.return_if(_observe(Pointer(emit.arguments[0], INT) + _ARRIVALS) >= _DISBANDED)
 
-    with Function(module, "disband", [POINTER, INT]) as emit:
-        _atomic("add", Pointer(emit.arguments[0], INT) + _ARRIVALS, _DISBANDED)
+def _serve(module: Module, name: str) -> None:
+    with Function(module, name, [POINTER, INT]) as emit, emit.loop(0, _DISBANDED):
+        emit.call(module.routine(_work), emit.arguments)
+        emit.return_if((Pointer(emit.arguments[0], INT) + _ARRIVALS).observe() >= _DISBANDED)
+
+
+def _disband(module: Module, name: str) -> None:
+    with Function(module, name, [POINTER, INT]) as emit:
+        (Pointer(emit.arguments[0], INT) + _ARRIVALS).atomic("add", _DISBANDED)
         _emit_wake_all(emit, Pointer(emit.arguments[0], INT))
-    return module
 
 
 @cache
-def _code() -> MachineCode:
-    return MachineCode(host(), team_module(host()))
-
-
-@cache
-def _function(name: str) -> Any:
-    with LOCK:
-        return _native(_code().address(name))
+def _function(routine: Callable[..., None]) -> Any:
+    return _native(routine_address(host(), routine))
 
 
 def emit_barrier(emit: Function, control: Pointer, worker: Value) -> None:
-    emit.call(_code().address("barrier"), [control, worker])
+    for routine in (_serve, _disband):  # A module of their own would take longer to compile.
+        emit.module.routine(routine)
+    emit.call(emit.module.routine(_barrier), [control, worker])
 
 
 class Team:
@@ -130,7 +127,7 @@ class Team:
         self._helpers: list[threading.Thread] = []
         self.address, self.size = self._control.ctypes.data, len(tables)
         # Looked up now, so that helpers never compile and disbanding cannot fail.
-        self._serve, self._work, self._disband = map(_function, ("serve", "work", "disband"))
+        self._serve, self._work, self._disband = map(_function, (_serve, _work, _disband))
 
     def start(self) -> None:
         if self.size == 1:  # It never waits.

@@ -5,12 +5,19 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
-from llvmlite import ir
 
 from ann_accel.backends.compiled import Source
-from ann_accel.backends.cpu.emit import BYTE, INT, Function, Index, Value, type_of
+from ann_accel.backends.cpu.emit import Function
 from ann_accel.backends.cpu.frame import Frame, Tile
 from ann_accel.backends.cpu.layout import LINE_BYTES, Columns
+from ann_accel.backends.cpu.values import (
+    BYTE,
+    INT,
+    Index,
+    Type,
+    Value,
+    type_of,
+)
 from ann_accel.plan.graph import Node
 
 PREFETCHED_BYTES = 512  # of each row of the next tile; the processor follows longer rows itself
@@ -25,7 +32,7 @@ def source_slots(index: int, array: Any) -> dict[tuple[str, int], int]:
     return {(name, index): value for name, value in entries.items()}
 
 
-def converted(value: Value, dtype: np.dtype[Any], real: ir.Type) -> Value:
+def converted(value: Value, dtype: np.dtype[Any], real: Type) -> Value:
     if dtype.kind == "f":
         return value.convert("fpext" if dtype.itemsize == 4 else "fptrunc", real)
     return value.convert("sitofp" if dtype.kind == "i" else "uitofp", real)

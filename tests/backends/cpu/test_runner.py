@@ -6,7 +6,7 @@ from llvmlite import binding as llvm
 
 from ann_accel import MLPClassifier
 from ann_accel.backends.compiled import Signature
-from ann_accel.backends.cpu import copies, products, program, runner, staffing, team
+from ann_accel.backends.cpu import program, runner, shuffle, staffing
 from ann_accel.backends.cpu.target import Target
 from ann_accel.backends.interface import Job, Steps
 from ann_accel.core.activations import ACTIVATIONS
@@ -82,24 +82,12 @@ def test_staffing_settles_on_the_fastest_count_and_follows_a_change(best):
 
 @pytest.mark.parametrize("shards", [0, 2])
 @pytest.mark.parametrize("dtype", [np.dtype("f"), np.dtype("d")])
-def test_the_code_compiles_for_aarch64(monkeypatch, dtype, shards):
+def test_the_code_compiles_for_aarch64(dtype, shards):
     llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
-    target, listings = Target("aarch64-unknown-linux-gnu", "generic", "+neon"), []
-
-    class Listing:
-        def __init__(self, _, module):
-            listings.append(target.machine().emit_assembly(llvm.parse_assembly(str(module))))
-
-        def address(self, name):
-            return 4096
-
-    monkeypatch.setattr(products, "_strip", lambda *a: Listing(target, products.strip_module(*a)))
-    monkeypatch.setattr(
-        copies, "_transpose", lambda *a: Listing(target, copies.transpose_module(*a))
-    )
+    target = Target("aarch64-unknown-linux-gnu", "generic", "+neon")
     *_, module = program.generate(
         program.Variant(VARIANT.signature._replace(dtype=dtype), target, shards)
     )
-    Listing(target, module)
-    Listing(target, team.team_module(target))
-    assert all(word in "".join(listings) for word in ("fmla", "FPCR", "isb"))
+    module.routine(shuffle._shuffle)
+    listing = target.machine().emit_assembly(llvm.parse_assembly(str(module)))
+    assert all(word in listing for word in ("fmla", "FPCR", "isb", "clz"))
