@@ -22,6 +22,9 @@ from ann_accel.plan.graph import Node
 
 # Rows of the right operand in one pass: a panel this deep stays in the second-level cache.
 DEPTH_BLOCK = 1024
+# For each count of vectors. Eight sums hide the latency of two multiply-add units, so a lower tile
+# would be no faster, and each height takes milliseconds to compile.
+TILE_HEIGHTS = {1: (8,), 2: (6, 4), 3: (6, 2), 4: (6, 2)}
 
 
 class Left(NamedTuple):
@@ -34,66 +37,6 @@ class Left(NamedTuple):
     run_stride: Index
 
 
-def _register_tile(
-    emit: Function,
-    shape: tuple[int, int],
-    lanes: int,
-    depth: Value,
-    a: Left,
-    b: View,
-    c: View,
-    add: Value,
-    multiply_add: Callable[[Value, Value, Value], Value],
-) -> None:
-    """Emit c = a @ b, or c += a @ b, for so many rows by so many vectors."""
-    height, vectors = shape
-    zero = emit.value(0.0, c.origin.element.times(lanes))
-    rows = [c.origin + i * c.row_stride for i in range(height)]
-    cells = [[(row + j * lanes, emit.variable(zero)) for j in range(vectors)] for row in rows]
-    with emit.when(add.not_equal(0)):
-        for place, total in (cell for row in cells for cell in row):
-            total.store(place.load(lanes))
-    # The clamp hides that the rows are evenly spaced. LLVM would otherwise reach each one by
-    # adding to the last, in a chain that takes longer than the arithmetic.
-    offsets = [emit.value(i * a.row_stride).at_least(0) for i in range(height)]
-    run_origin = emit.variable(a.origin.address)
-    with emit.loop(0, depth, a.run) as start:
-        column = emit.variable(run_origin.load())
-        with emit.loop(start, (start + a.run).at_most(depth)) as k:
-            a_column, b_row = Pointer(column.load(), a.origin.element), b.origin + k * b.row_stride
-            right = [(b_row + j * lanes).load(lanes) for j in range(vectors)]
-            for i, row in enumerate(cells):
-                left = (a_column + offsets[i]).load().splat(lanes)
-                for vector, (_, total) in zip(right, row, strict=True):
-                    total.store(multiply_add(left, vector, total.load()))
-            column.store((a_column + a.depth_stride).address)
-        run_origin.store((Pointer(run_origin.load(), a.origin.element) + a.run_stride).address)
-    for place, total in (cell for row in cells for cell in row):
-        place.store(total.load())
-
-
-def _strip(module: Module, name: str, dtype: np.dtype[Any], vectors: int, rounds: bool) -> None:
-    """Emit the product for any number of rows and one strip of columns."""
-    real, lanes = type_of(dtype), module.target.vector_bytes // dtype.itemsize
-    multiply_add = bfloat16.multiply_add if rounds else Value.multiply_add
-    with Function(module, name, [POINTER] * 4 + [INT] * 9) as emit:
-        a, b, c, successor = (Pointer(address, real) for address in emit.arguments[:4])
-        rows, depth, add, b_stride, c_stride, *a_strides = emit.arguments[4:]
-        done = emit.variable(emit.value(0))
-        # Eight sums are needed to hide the latency of two multiply-add units.
-        for height in (8, 4, 1) if vectors == 1 else (6, 4, 2, 1):
-            with emit.loop(done.load(), rows - (height - 1), height) as row:
-                # Taking lines back from other cores is slow, so it goes on under the arithmetic.
-                with emit.loop(row, row + height) as i:
-                    for j in range(vectors):
-                        (successor + i * c_stride + j * lanes).prefetch(write=True)
-                left = Left(a + row * a_strides[0], *a_strides)
-                right, result = View(b, b_stride, 0), View(c + row * c_stride, c_stride, 0)
-                shape = height, vectors
-                _register_tile(emit, shape, lanes, depth, left, right, result, add, multiply_add)
-                done.store(row + height)
-
-
 class Product(NamedTuple):
     """c = a @ b, or c += a @ b if `add` is not zero."""
 
@@ -104,6 +47,60 @@ class Product(NamedTuple):
     depth: Index
     add: Index = 0
     successor: View | None = None  # laid out like c, and about to be written in its stead
+
+
+def _register_tile(
+    rows: list[Value],
+    offsets: range,
+    product: Product,
+    multiply_add: Callable[[Value, Value, Value], Value],
+) -> None:
+    """Emit a product for some of its rows, which may repeat, by the vectors at some offsets."""
+    (a, b, c, _, depth, add, successor), emit, lanes = product, rows[0].emit, offsets.step
+    zero = emit.value(0.0, c.origin.element.times(lanes))
+    cells = [[(c.at(i, 0, offset), emit.variable(zero)) for offset in offsets] for i in rows]
+    # Taking lines back from other cores is slow, so it goes on under the arithmetic.
+    with emit.loop(rows[0], rows[-1] + 1) as i:
+        for offset in offsets:
+            (successor or c).at(i, 0, offset).prefetch(write=True)
+    with emit.when(emit.value(add).not_equal(0)):
+        for place, total in (cell for row in cells for cell in row):
+            total.store(place.load(lanes))
+    distances = [emit.value(0), *((i - rows[0]) * a.row_stride for i in rows[1:])]
+    run_origin = emit.variable((a.origin + rows[0] * a.row_stride).address)
+    with emit.loop(0, depth, a.run) as start:
+        column = emit.variable(run_origin.load())
+        with emit.loop(start, (start + a.run).at_most(depth)) as k:
+            a_column, b_row = Pointer(column.load(), a.origin.element), b.origin + k * b.row_stride
+            right = [(b_row + offset).load(lanes) for offset in offsets]
+            for distance, row in zip(distances, cells, strict=True):
+                left = (a_column + distance).load().splat(lanes)
+                for vector, (_, total) in zip(right, row, strict=True):
+                    total.store(multiply_add(left, vector, total.load()))
+            column.store((a_column + a.depth_stride).address)
+        run_origin.store((Pointer(run_origin.load(), a.origin.element) + a.run_stride).address)
+    for place, total in (cell for row in cells for cell in row):
+        place.store(total.load())
+
+
+def _strip(module: Module, name: str, dtype: np.dtype[Any], vectors: int, rounds: bool) -> None:
+    """Emit the product for any number of rows and one strip of columns."""
+    lanes = module.target.vector_bytes // dtype.itemsize
+    multiply_add = bfloat16.multiply_add if rounds else Value.multiply_add
+    with Function(module, name, [POINTER] * 4 + [INT] * 9) as emit:
+        a, b, c, successor = (Pointer(address, type_of(dtype)) for address in emit.arguments[:4])
+        count, depth, add, b_stride, c_stride, *a_strides = emit.arguments[4:]
+        operands = Left(a, *a_strides), View(b, b_stride, 0), View(c, c_stride, 0)
+        product = Product(*operands, count, depth, add, View(successor, c_stride, 0))
+        done, heights = emit.variable(emit.value(0)), TILE_HEIGHTS[vectors]
+        for height in heights:
+            spare = 0 if height == heights[-1] else height - 2  # rows left to the lower tile
+            with emit.loop(done.load(), count - spare, height) as row:
+                # The last row fills up a short tile. The clamp also hides that the rows are evenly
+                # spaced, or LLVM would reach each by adding to the last, in a chain that is slow.
+                rows = [row, *((row + i).at_most(count - 1) for i in range(1, height))]
+                _register_tile(rows, range(0, vectors * lanes, lanes), product, multiply_add)
+                done.store(row + height)
 
 
 def _rows_by_weights(frame: Frame, node: Node, tile: Tile) -> Product:
