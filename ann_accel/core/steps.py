@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 from ann_accel.core import Array, Namespace
 from ann_accel.core.cost import Batch, Model, Terms, Wiring, cost_and_gradient, loss
-from ann_accel.core.inputs import Expansion, Statistics, expanded, prepared
 from ann_accel.core.optimizers import Optimizer, clipped
 
 Arrays = Sequence[Array]
@@ -33,29 +32,29 @@ _TERMS, _CONTROLS = len(Terms._fields), len(Controls._fields)
 
 
 @dataclass(frozen=True)
-class Prepared:
-    """Another step, on filled and standardised inputs. The state ends with their `Statistics`."""
+class Behind:
+    """Another step, behind a fixed function of its inputs. The state ends with its constants."""
 
+    function: Callable[[Namespace, Array, Any], Array]
+    constants: Any  # the named tuple that it takes them in
     step: Step
 
     def __call__(self, xp: Namespace, state: Arrays, data: Arrays, scalars: Scalars) -> Result:
-        n = len(Statistics._fields)
-        X = prepared(xp, data[0], Statistics(*state[-n:]))
+        n = len(self.constants._fields)
+        X = self.function(xp, data[0], self.constants(*state[-n:]))
         new, output = self.step(xp, state[:-n], [X, *data[1:]], scalars)
         return [*new, *state[-n:]], output
 
 
 @dataclass(frozen=True)
-class Expanded:
-    """Another step, behind a fixed layer. The state ends with that layer's `Expansion`."""
+class Guarded:
+    """Another step, whose output is NaN for each row with an input that is not finite."""
 
     step: Step
 
     def __call__(self, xp: Namespace, state: Arrays, data: Arrays, scalars: Scalars) -> Result:
-        n = len(Expansion._fields)
-        X = expanded(xp, data[0], Expansion(*state[-n:]))
-        new, output = self.step(xp, state[:-n], [X, *data[1:]], scalars)
-        return [*new, *state[-n:]], output
+        new, output = self.step(xp, state, data, scalars)
+        return new, output + xp.sum(0.0 * data[0], axis=1, keepdims=True)
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,9 @@ def find_classes(y: NDArray[Any], name: str = "y") -> NDArray[Any]:
         return np.arange(y.shape[1])
     if y.dtype == object:
         return _object_classes(set(y), name)
-    classes = np.unique(np.concatenate([np.unique(y[rows]) for rows in _chunks(y)]))
+    if len(y) > CHUNK_ROWS:
+        y = np.concatenate([np.unique(y[rows]) for rows in _chunks(y)])
+    classes = np.unique(y)
     if y.dtype.kind in "fc":
         as_matrix(classes[:, None], name)
         if np.any(classes % 1):

@@ -14,6 +14,7 @@ from ann_accel.data.resident import adopted, is_resident, own_device, to_host
 # Backends convert these a batch at a time. Anything else becomes the first, once.
 READABLE = tuple(np.dtype(code) for code in "dfbhiqBHIQ?")
 _INDEX_DTYPES = np.dtype(np.int32), np.dtype(np.int64)
+UNTHREADED_NUMBERS = 10_000  # For more, BLAS starts threads, which then spin beside ours.
 CHUNK_NUMBERS = 1 << 16  # bounds the temporary arrays
 
 
@@ -91,7 +92,7 @@ def check_finite(
     `given` has the columns' names, if any, and `bounds` cuts the rows into sequences.
     """
     numbers = matrix.data if scipy.sparse.issparse(matrix) else matrix
-    if numbers.dtype.kind != "f" or has_finite_sum(numbers):
+    if numbers.dtype.kind != "f" or is_surely_finite(numbers):
         return
     for first, chunk in chunks(numbers):
         if (wrong := np.isinf(chunk) if allow_nan else ~np.isfinite(chunk)).any():
@@ -112,11 +113,14 @@ def check_finite(
             raise RowError(f"{start}, {unit} ", int(row), f". {remedy}".rstrip())
 
 
-def has_finite_sum(numbers: Any) -> bool:
-    if isinstance(numbers, np.ndarray):  # einsum is twice as fast as sum, and never warns.
-        return math.isfinite(np.einsum(numbers, range(numbers.ndim), ()))
-    with np.errstate(all="ignore"), own_device(numbers):
-        return math.isfinite(numbers.sum())
+def is_surely_finite(numbers: Any) -> bool:
+    """Test a sum, which may also overflow. These two are the fastest, and give no warning."""
+    if not isinstance(numbers, np.ndarray):
+        with np.errstate(all="ignore"), own_device(numbers):
+            return math.isfinite(numbers.sum())
+    if numbers.size <= UNTHREADED_NUMBERS:
+        return math.isfinite(np.vdot(numbers, numbers))
+    return math.isfinite(np.einsum(numbers, range(numbers.ndim), ()))
 
 
 def chunks(array: Any) -> Iterator[tuple[int, NDArray[Any]]]:

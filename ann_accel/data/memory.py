@@ -4,6 +4,7 @@ import math
 from functools import cache
 from pathlib import Path
 
+SMALL_BYTES = 64 << 20  # Less data than this fits any machine, and any card.
 DEFAULT_BUDGET = 512 << 20  # More would not make a stream faster or better mixed.
 
 _MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")

@@ -134,6 +134,12 @@ def is_on_disk(array: Any) -> bool:
     return type(array).__module__.partition(".")[0] in ("h5py", "zarr") and hasattr(array, "shape")
 
 
+def has_scattered_rows(X: Any) -> bool:
+    """Tell a column-major array in memory, as most data frames give."""
+    is_in_memory = isinstance(X, np.ndarray) and not is_on_disk(X.base)
+    return is_in_memory and abs(X.strides[1]) > abs(X.strides[0])
+
+
 def check_mapping(array: Any, name: str) -> None:
     """Touching a mapped page that its file no longer has would kill the process."""
     if (mapping := getattr(array, "_mmap", None)) is None:

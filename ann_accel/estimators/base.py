@@ -29,7 +29,6 @@ from ann_accel.training.examples import Examples
 from ann_accel.training.order import Bookmark, Continuation
 
 _SCALARS = (str, int, float, np.generic, Number)  # Other values are checked by their type alone.
-SMALL_BYTES = 64 << 20  # Less data than this fits any machine, and any card.
 CARD_SHARE = 0.7  # of a card's free memory, that the data may take
 
 
@@ -151,8 +150,8 @@ class BaseModel(BaseEstimator):
         room = math.inf
         if isinstance(X, np.ndarray):
             check_mapping(X, "X")
-            room = CARD_SHARE * backend.library.room() if X.nbytes > SMALL_BYTES else room
-            most = self.max_memory or (X.nbytes <= SMALL_BYTES and math.inf)
+            room = CARD_SHARE * backend.library.room() if X.nbytes > memory.SMALL_BYTES else room
+            most = self.max_memory or (X.nbytes <= memory.SMALL_BYTES and math.inf)
             if X.nbytes <= room and not (is_on_disk(X) and X.nbytes > (most or memory.share())):
                 return None, 0
         elif not is_on_disk(X):

@@ -23,7 +23,7 @@ from ann_accel.core.steps import Predict, Readout
 from ann_accel.data.labels import agreed_classes, class_weights, encode, find_classes
 from ann_accel.data.matrices import as_matrix, as_numbers, check_finite, float_dtype, for_precision
 from ann_accel.data.resident import is_cupy, look_up
-from ann_accel.data.sources import is_on_disk, unwrapped
+from ann_accel.data.sources import has_scattered_rows, unwrapped
 from ann_accel.data.targets import check_weights
 from ann_accel.estimators.base import BaseModel
 from ann_accel.estimators.classifier import CLASS_WEIGHT
@@ -185,7 +185,7 @@ class Perceptron(ClassifierMixin, BaseModel):
     ) -> str | None:
         backend, fresh = self._backend(), not self.__sklearn_is_fitted__()
         with self._whole(backend, data, by_name=not fresh) as (X, y, weight):
-            X = _by_rows(self._features(backend, X, fresh))
+            X = _by_rows(self._features(backend, X, fresh).X)
             given = self._with_targets(Examples(X), y, weight, fresh)
         check_weights(given.weight)
         if given.y.ndim != 1:
@@ -277,17 +277,21 @@ class Perceptron(ClassifierMixin, BaseModel):
             float(self.eta0), self.fit_intercept, (1 - l1_share) * alpha, l1_share * alpha
         )
 
-    def _features(self, backend: Backend, X: Any, reset: bool) -> Any:
+    def _features(self, backend: Backend, X: Any, reset: bool, later: bool = False) -> Examples:
         X, header = unwrapped(X)
         named = X if header is None else header
-        matrix = as_numbers(X, resident=backend.name == "cuda")
-        check_finite(matrix, "X", given=named)
-        self._check_columns(named, matrix.shape[1], reset)
-        return matrix
+        inputs = Examples(as_numbers(X, resident=backend.name == "cuda"))
+        check = partial(check_finite, inputs.X, "X", given=named)
+        if later:
+            inputs = inputs.checked_by(check)
+        else:
+            check()
+        self._check_columns(named, inputs.X.shape[1], reset)
+        return inputs
 
     def _outputs(self, readout: Readout, backend: Backend, X: Any) -> Any:
-        coef = self.coef_
-        matrix, bias = self._features(backend, X, reset=False), np.reshape(self.intercept_, -1)
+        inputs = self._features(backend, X, reset=False, later=True)
+        matrix, coef, bias = inputs.X, self.coef_, np.reshape(self.intercept_, -1)
         units = 1 if len(self.classes_) == 2 else len(self.classes_)
         if (np.shape(coef), len(bias)) != ((units, matrix.shape[1]), units):
             raise ValueError(
@@ -298,8 +302,12 @@ class Perceptron(ClassifierMixin, BaseModel):
             coef, matrix = coef[:, np.append(used[0], np.intp(0))], used[1]
         dtype = float_dtype(np.result_type(matrix.dtype, (coef := _dense(coef)).dtype))
         parameters = [np.asarray(coef.T, dtype), np.asarray(bias, dtype)]
-        function, inputs = Predict(_LINEAR, readout), Examples(for_precision(matrix, dtype))
-        return passes.predict(backend, function, parameters, inputs, resident=is_cupy(X))
+        function, inputs = (
+            Predict(_LINEAR, readout),
+            inputs._replace(X=for_precision(matrix, dtype)),
+        )
+        trained_rows = int(getattr(self, "t_", 0))
+        return passes.predict(backend, function, parameters, inputs, None, trained_rows, is_cupy(X))
 
     def decision_function(self, X: Any) -> Any:
         """Return each unit's weighted sum: a number a row for two classes, and a row for more."""
@@ -341,8 +349,7 @@ def _by_rows(X: Any) -> Any:
     if scipy.sparse.issparse(X) and not X.has_canonical_format:
         X = X.copy()
         X.sum_duplicates()
-    scattered = isinstance(X, np.ndarray) and abs(X.strides[1]) > abs(X.strides[0])
-    return np.ascontiguousarray(X) if scattered and not is_on_disk(X.base) else X
+    return np.ascontiguousarray(X) if has_scattered_rows(X) else X
 
 
 def _initial(given: Any, shape: tuple[int, ...], dtype: Any, name: str) -> Any:

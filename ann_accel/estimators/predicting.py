@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from numbers import Integral
 from typing import Any
 
@@ -80,20 +80,27 @@ class Predicting(NetworkParameters):
         """Return a copy that takes what `_as_given` returns."""
         return self._copy(without={"feature_names_in_"})
 
-    def _inputs(self, backend: backends.Backend, X: Any, reset: bool, name: str = "X") -> Examples:
+    def _inputs(
+        self, backend: backends.Backend, X: Any, reset: bool, name: str = "X", later: bool = False
+    ) -> Examples:
+        """With `later`, the check that X is finite may be left to the prediction."""
         X, header = unwrapped(X)
         inputs, named = self._read(X, name, backend.name == "cuda")
         named = named if header is None else header
         fitted = self.__sklearn_is_fitted__()
         allow_nan = preparation.fills(self._members()[0]) if fitted else self.missing != "error"
-        check_finite(
-            inputs.X,
-            name,
-            given=named,
-            allow_nan=allow_nan,
-            remedy=preparation.LATE_REMEDY if fitted else preparation.REMEDY,
-            bounds=inputs.bounds,
-        )
+        remedy = preparation.LATE_REMEDY if fitted else preparation.REMEDY
+        details = {
+            "given": named,
+            "allow_nan": allow_nan,
+            "remedy": remedy,
+            "bounds": inputs.bounds,
+        }
+        check = partial(check_finite, inputs.X, name, **details)
+        if later and not (allow_nan or self.precision):
+            inputs = inputs.checked_by(check)
+        else:
+            check()
         self._check_columns(named, inputs.X.shape[1], reset)
         return inputs
 
@@ -126,7 +133,7 @@ class Predicting(NetworkParameters):
         """Answer for X as the user gave it. The answers for a CuPy array stay on the card."""
 
         def answer(backend: backends.Backend, part: Any) -> Any:
-            inputs = self._inputs(backend, part, reset=False)
+            inputs = self._inputs(backend, part, reset=False, later=True)
             outputs = compute(backend, inputs, is_cupy(part))
             return self._arranged(outputs, unwrapped(part)[0], inputs)
 

@@ -1,6 +1,7 @@
 """The rows that a network is run on, and the jobs that take them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,11 +9,13 @@ import scipy.sparse
 from numpy.typing import NDArray
 
 from ann_accel.backends.interface import Job, StepFunction, Timeline
-from ann_accel.core.steps import Expanded, Prepared
+from ann_accel.core.inputs import Expansion, Statistics, expanded, prepared
+from ann_accel.core.steps import Behind
 from ann_accel.data.matrices import for_precision
 from ann_accel.data.resident import take, to_host
 from ann_accel.training.split import Rows
 
+CACHED_BYTES = 1 << 20  # A second pass over so few costs little.
 SPREAD_COLUMNS = 16  # Up to so many for each entry, a dense product with the zeros is the faster.
 
 
@@ -26,6 +29,7 @@ class Examples(NamedTuple):
     stepwise: bool = False  # whether y has a row for each time step
     statistics: Sequence[NDArray[Any]] = ()  # that steps prepare X with
     expansion: Sequence[NDArray[Any]] = ()  # or else expand it with
+    check: Callable[[], None] | None = None  # refuses an X that is not finite; None: that is done
 
     @property
     def n_rows(self) -> int:
@@ -41,6 +45,15 @@ class Examples(NamedTuple):
         X = self.X
         wide = scipy.sparse.issparse(X) and X.shape[1] > SPREAD_COLUMNS * (X.nnz / X.shape[0] + 4)
         return wide and not self.statistics
+
+    def checked_by(self, check: Callable[[], None]) -> "Examples":
+        """Check X now, unless it is so large that `passes.predict` should, as it reads each row."""
+        X = self.X
+        is_plain = isinstance(X, np.ndarray) and X.dtype.kind == "f" and self.bounds is None
+        if is_plain and X.nbytes > CACHED_BYTES:
+            return self._replace(check=cache(check))
+        check()
+        return self
 
     def masses(self) -> NDArray[Any] | None:
         """Return how much each row counts in a mean over targets, or None if each counts one."""
@@ -60,9 +73,8 @@ class Examples(NamedTuple):
         if self.bounds is None:
             return rows
         lengths = np.diff(self.bounds)[rows]
-        return np.repeat(self.bounds[rows + 1] - lengths.cumsum(), lengths) + np.arange(
-            lengths.sum()
-        )
+        shifts = self.bounds[rows + 1] - lengths.cumsum()
+        return np.arange(lengths.sum()) + shifts.repeat(lengths)
 
     def target_rows(self, rows: Rows) -> Rows:
         return self.input_rows(rows) if self.stepwise else rows
@@ -87,8 +99,8 @@ class Examples(NamedTuple):
         data, timeline = self.data, None
         if self.bounds is not None:
             timeline = Timeline(self.bounds, (True, *[self.stepwise] * (len(data) - 1)))
-        function = Prepared(function) if self.statistics else function
-        function = Expanded(function) if self.expansion else function
+        function = Behind(prepared, Statistics, function) if self.statistics else function
+        function = Behind(expanded, Expansion, function) if self.expansion else function
         state = [*state, *self.statistics, *self.expansion]
         return Job(function, state, data, n_scalars, max_rows, timeline, self.stays_sparse)
 

@@ -1,14 +1,15 @@
 """Passes over the data that leave the weights as they are: prediction, and the full gradient."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any, Self
 
 import numpy as np
 
 from ann_accel.backends import Backend, eager
-from ann_accel.backends.interface import Runner, StepFunction, Steps
-from ann_accel.core.steps import Accumulate
+from ann_accel.backends.interface import StepFunction, Steps
+from ann_accel.core.steps import Accumulate, Guarded
+from ann_accel.data.matrices import is_surely_finite
 from ann_accel.training.batches import consecutive, table
 from ann_accel.training.examples import Examples
 from ann_accel.training.problem import Parameters, Problem, zeros_like
@@ -16,29 +17,11 @@ from ann_accel.training.sizing import PREDICTING, TRAINING, is_trifling, size_jo
 from ann_accel.training.split import Rows
 
 
-@contextmanager
-def predictor(
-    backend: Backend,
-    function: StepFunction,
-    parameters: Parameters,
-    examples: Examples,
-    rows: Rows | None = None,
-    *,
-    calls: int = 1,
-    trained_rows: int = 0,
-    more_state: Sequence[Any] = (),
-    scalars: Sequence[float] = (),
-) -> Iterator[tuple[Runner, Steps]]:
-    """Load a forward pass. Yield its runner, and the steps that take it over the rows."""
-    n_rows = examples.n_rows if rows is None else len(rows)
-    load, step_rows, *_ = size_job(
-        backend, PREDICTING, parameters, examples, n_rows * calls, trained_rows * TRAINING.products
-    )
+def forward_steps(
+    n_rows: int, step_rows: int, rows: Rows | None = None, scalars: Sequence[float] = ()
+) -> Steps:
     starts, counts = consecutive(n_rows, step_rows)
-    steps = Steps(rows, starts, counts, np.full((len(starts), len(scalars)), scalars, float))
-    job = examples.job(function, [*parameters, *more_state], len(scalars), step_rows)
-    with load(job) as runner:
-        yield runner, steps
+    return Steps(rows, starts, counts, np.full((len(starts), len(scalars)), scalars, float))
 
 
 def predict(
@@ -51,11 +34,25 @@ def predict(
     resident: bool = False,
 ) -> Any:
     """Return the outputs for all rows: on the host, or left on the device if `resident`."""
+    check = examples.check or (lambda: None)
     if rows is None and is_trifling(backend, parameters, examples):
+        check()
         return eager.call(examples.job(function, parameters, 0, examples.n_rows))
-    loaded = predictor(backend, function, parameters, examples, rows, trained_rows=trained_rows)
-    with loaded as (runner, steps):
-        return runner.run(steps) if resident else backend.library.download(runner.run(steps))
+    n_rows = examples.n_rows if rows is None else len(rows)
+    earlier_rows = trained_rows * TRAINING.products
+    sizing = size_job(backend, PREDICTING, parameters, examples, n_rows, earlier_rows)
+    job = examples.job(function, parameters, 0, sizing.step_rows)
+    # Compiled code checks each row while it is in the cache, and so reads X only once.
+    if guards := bool(examples.check) and sizing.compiled and backend.name == "cpu":
+        job = job._replace(function=Guarded(job.function))
+    else:
+        check()
+    with sizing.load(job) as runner:
+        outputs = runner.run(forward_steps(n_rows, sizing.step_rows, rows))
+        outputs = outputs if resident else backend.library.download(outputs)
+    if guards and not is_surely_finite(outputs):
+        check()
+    return outputs
 
 
 class Objective:

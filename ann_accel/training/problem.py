@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ann_accel.backends import Backend
 from ann_accel.core.cost import Model, Terms, Wiring
 from ann_accel.data import memory
-from ann_accel.data.matrices import has_finite_sum
+from ann_accel.data.matrices import is_surely_finite
 from ann_accel.training.examples import Examples
 from ann_accel.training.ranks import ALONE, Ranks
 
@@ -63,4 +63,4 @@ def zeros_like(parameters: Parameters) -> Parameters:
 
 
 def all_finite(parameters: Parameters) -> bool:
-    return all(has_finite_sum(array) or np.isfinite(array).all() for array in parameters)
+    return all(is_surely_finite(array) or np.isfinite(array).all() for array in parameters)

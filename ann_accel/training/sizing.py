@@ -5,7 +5,7 @@ Both follow from shapes, settings and losses, never from a timing, so that a see
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -32,26 +32,52 @@ EAGER_BLOCK_STEPS = 2048  # time steps count as steps here
 UPDATE_MULTIPLY_ADDS = 16  # in the forward pass, that take as long as updating one weight
 STEPS_IN_A_BLOCK = 2  # of the largest size: the work between two looks at the clock
 EAGER_CHUNK_BYTES = 192 << 10  # in one temporary array; larger ones miss the cache
-
-# Rough costs in seconds, for four-byte numbers on a current processor. Only their ratios matter.
-EAGER_MULTIPLY_ADD, SPARSE_MULTIPLY_ADD, COMPILED_MULTIPLY_ADD = 15e-12, 150e-12, 8e-12
-LOADING_WEIGHT = 1e-9
+EAGER_CHUNK_ROWS = 16_384
 TELLING_EPOCHS = 10  # Fewer say little about how a fit will go on.
+
+# Seconds, for four-byte numbers, fitted to timings of random networks on two current cores. Only
+# their ratios matter.
+EAGER_MULTIPLY_ADD, COMPILED_MULTIPLY_ADD = 10e-12, 4.2e-12
+SPARSE_FACTOR = 11  # by which either takes longer for a sparse entry
+UNCACHED_BYTES, UNCACHED_INPUT = 32 << 20, 1e-10  # Eager execution reads such data twice.
 
 
 class Costs(NamedTuple):
     """What compiling a kind of step costs, and what it saves over eager execution."""
 
     compiling: float
+    compiling_matrix: float
     least_saving: float  # in one call, to be worth loading the weights and starting threads
+    loading_weight: float
     products: int  # for each layer
-    per_layer: float
-    per_unit: float  # for each row
-    per_weight: float
+    per_step: float  # for each layer
+    per_weight: float  # in each step
+    per_row: float  # for each layer
+    per_unit: float  # in each row
 
 
-PREDICTING = Costs(0.15, 2e-3, products=1, per_layer=5e-6, per_unit=1e-9, per_weight=0.0)
-TRAINING = Costs(0.3, 1e-3, products=3, per_layer=30e-6, per_unit=2e-9, per_weight=2.5e-9)
+PREDICTING = Costs(
+    compiling=0.08,
+    compiling_matrix=0.003,
+    least_saving=1e-3,
+    loading_weight=0.3e-9,
+    products=1,
+    per_step=5e-6,
+    per_weight=0.0,
+    per_row=5e-9,
+    per_unit=0.7e-9,
+)
+TRAINING = Costs(
+    compiling=0.11,
+    compiling_matrix=0.02,
+    least_saving=2e-4,
+    loading_weight=1e-9,
+    products=3,
+    per_step=30e-6,
+    per_weight=2.2e-9,
+    per_row=40e-9,
+    per_unit=2e-9,
+)
 
 
 class Sizing(NamedTuple):
@@ -70,6 +96,58 @@ def is_trifling(backend: Backend, parameters: Parameters, examples: Examples) ->
     return plain and (unthreaded or (rows <= TRIFLING_ROWS and backend.n_threads is None))
 
 
+class _Work(NamedTuple):
+    """What one row of X takes in a forward pass."""
+
+    widths: list[int]
+    weights: int
+    matrices: int
+    dense: int  # multiply-adds, without those of a sparse X
+    scattered: int  # with its entries
+    itemsize: int
+
+    @classmethod
+    def of(cls, parameters: Parameters, X: Any) -> "_Work":
+        widths = [array.size for array in parameters if array.ndim == 1]
+        dense = weights = sum([array.size for array in parameters]) - sum(widths)
+        scattered = 0
+        if scipy.sparse.issparse(X):
+            dense, scattered = weights - parameters[0].size, X.nnz * widths[0] // X.shape[0] + 1
+        matrices = len(parameters) - len(widths)
+        return cls(widths, weights, matrices, dense, scattered, parameters[0].itemsize)
+
+
+def _break_even(
+    costs: Costs, work: _Work, examples: Examples, step_rows: int, earlier_rows: int
+) -> float:
+    """Return the rows from which compiling pays."""
+    X, layers, scale = examples.X, len(work.widths), work.itemsize / 4
+    length = X.shape[0] / examples.n_rows
+    eager = work.dense + SPARSE_FACTOR * work.scattered
+    compiled = eager if examples.stays_sparse else work.weights
+    per_row = costs.products * (eager * EAGER_MULTIPLY_ADD - compiled * COMPILED_MULTIPLY_ADD)
+    per_row += sum(work.widths) * costs.per_unit
+    if examples.check and X.nbytes > UNCACHED_BYTES:
+        per_row += X.shape[1] * UNCACHED_INPUT
+    per_step = layers * costs.per_step * length + work.weights * costs.per_weight * scale
+    saved = (per_row * scale + layers * costs.per_row) * length + per_step / step_rows
+    if saved <= 0:
+        return math.inf
+    compiling = costs.compiling + work.matrices * costs.compiling_matrix
+    loading = costs.least_saving + work.weights * costs.loading_weight * scale
+    return max(loading / saved, compiling / saved - earlier_rows)
+
+
+def _step_rows(limits: Limits, work: _Work, examples: Examples, timely: int, spreads: bool) -> int:
+    """Return the most rows that a step may take. `spreads`: whether it holds X as a dense block."""
+    units = sum(work.widths) + (examples.X.shape[1] if spreads else 0)
+    rows = max(min(timely, limits.activations // units), FEWEST_STEP_ROWS)
+    if examples.bounds is None:
+        return min(rows, limits.rows)
+    longest_first = -np.sort(examples.bounds[:-1] - examples.bounds[1:])[: limits.rows]
+    return max(int(longest_first.cumsum().searchsorted(rows, "right")), 1)
+
+
 def size_job(
     backend: Backend,
     costs: Costs,
@@ -84,43 +162,23 @@ def size_job(
     The rows that a model has already been trained on count towards the cost of compiling, so a
     long series of short calls is fast too. Without a `batch_size`, any cut of the rows will do.
     """
-    X, n_rows, limits = examples.X, examples.n_rows, LIMITS[backend.name]
-    itemsize, sparse, length = parameters[0].itemsize, scipy.sparse.issparse(X), X.shape[0] / n_rows
-    widths = [array.size for array in parameters if array.ndim == 1]
-    weights = sum(array.size for array in parameters) - sum(widths)
-    matrices = len(parameters) - len(widths)
-    dense = weights - sparse * parameters[0].size
-    scattered = X.nnz * widths[0] // X.shape[0] + 1 if sparse else 0
-
-    products = dense * EAGER_MULTIPLY_ADD + scattered * SPARSE_MULTIPLY_ADD
-    compiled_products = dense + 8 * scattered if examples.stays_sparse else weights
-    per_row = costs.products * (products - compiled_products * COMPILED_MULTIPLY_ADD)
-    per_row += sum(widths) * costs.per_unit
-    per_step = len(widths) * costs.per_layer * length + weights * costs.per_weight * itemsize / 4
-    saved = per_row * length * itemsize / 4 + per_step / min(batch_size or n_rows, limits.rows)
-    compiling = costs.compiling * (4 + matrices) / 6  # The figures are for two layers.
-    loading = costs.least_saving + weights * LOADING_WEIGHT
-    break_even = max(loading / saved, compiling / saved - earlier_rows) if saved > 0 else math.inf
+    work, limits = _Work.of(parameters, examples.X), LIMITS[backend.name]
+    wanted, length = batch_size or examples.n_rows, examples.X.shape[0] / examples.n_rows
+    break_even = _break_even(costs, work, examples, min(wanted, limits.rows), earlier_rows)
     compiles = backend.compiles(total_rows > break_even)
     if compiles or not backend.compiles(would_pay=True):
         break_even = math.inf
 
-    stays_sparse = examples.stays_sparse if compiles else sparse
-    timely = (
-        limits.multiply_adds * 4 // itemsize // (dense + scattered if stays_sparse else weights)
-    )
-    rows = min(timely, limits.activations // (sum(widths) + (0 if stays_sparse else X.shape[1])))
-    if examples.bounds is not None:  # So far these are time steps.
-        longest_first = -np.sort(examples.bounds[:-1] - examples.bounds[1:])[: limits.rows]
-        rows = max(
-            int(longest_first.cumsum().searchsorted(max(rows, FEWEST_STEP_ROWS), "right")), 1
-        )
-    else:
-        if backend.name == "cpu" and not (compiles or sparse or batch_size):
-            rows = min(rows, EAGER_CHUNK_BYTES // (max(widths) * itemsize))
-        rows = max(min(rows, limits.rows), FEWEST_STEP_ROWS)
-    rows = min(rows, batch_size or n_rows)
-    updates = limits.multiply_adds // (UPDATE_MULTIPLY_ADDS * weights)
+    stays_sparse = examples.stays_sparse if compiles else work.scattered > 0
+    multiply_adds = work.dense + work.scattered if stays_sparse else work.weights
+    timely = limits.multiply_adds * 4 // work.itemsize // multiply_adds
+    if backend.name == "cpu" and not (compiles or batch_size) and examples.bounds is None:
+        cached = EAGER_CHUNK_BYTES // (max(work.widths) * work.itemsize)
+        fewest = limits.rows if stays_sparse else FEWEST_STEP_ROWS  # Slicing a CSR matrix is slow.
+        limits = limits._replace(rows=min(max(cached, fewest), EAGER_CHUNK_ROWS))
+    rows = min(_step_rows(limits, work, examples, timely, not stays_sparse), wanted)
+
+    updates = limits.multiply_adds // (UPDATE_MULTIPLY_ADDS * work.weights)
     block_rows = STEPS_IN_A_BLOCK * min(int(timely / length), updates * rows)
     if not compiles:
         block_rows = min(block_rows, int(EAGER_BLOCK_STEPS / length) * rows)

@@ -10,8 +10,9 @@ import numpy as np
 from ann_accel.core.cost import Terms
 from ann_accel.core.steps import Evaluate, Readout
 from ann_accel.training.examples import Examples
-from ann_accel.training.passes import predictor
+from ann_accel.training.passes import forward_steps
 from ann_accel.training.problem import Parameters, Problem, all_finite
+from ann_accel.training.sizing import PREDICTING, size_job
 from ann_accel.training.split import Rows
 
 Validator = Callable[[Parameters], tuple[float, float]]
@@ -36,9 +37,11 @@ def validator(
         raise ValueError("sample_weight is zero for every row that early_stopping holds out.")
     function, zero = Evaluate(problem.model, readout), [np.zeros(1, parameters[0].dtype)]
     terms = Terms(1 / total, setting=problem.setting)
-    extras: dict[str, Any] = {"calls": calls, "more_state": zero, "scalars": terms}
-    loaded = predictor(problem.backend, function, parameters, examples, rows, **extras)
-    with loaded as (runner, steps):
+    n_rows = examples.n_rows if rows is None else len(rows)
+    sizing = size_job(problem.backend, PREDICTING, parameters, examples, n_rows * calls)
+    steps = forward_steps(n_rows, sizing.step_rows, rows, terms)
+    job = examples.job(function, parameters + zero, len(terms), sizing.step_rows)
+    with sizing.load(job) as runner:
 
         def validate(parameters: Parameters) -> tuple[float, float]:
             runner.write(parameters + zero)

@@ -68,7 +68,9 @@ def test_a_resumed_fit_has_the_bits_of_an_unbroken_one(execution, tmp_path, opti
 
 @pytest.mark.parametrize("epoch", [3, 6])
 def test_the_switch_to_compiled_code_falls_in_the_same_epoch(tmp_path, monkeypatch, loads, epoch):
-    monkeypatch.setattr(descent, "TRAINING", descent.TRAINING._replace(compiling=0.002))
+    monkeypatch.setattr(
+        descent, "TRAINING", descent.TRAINING._replace(compiling=0.002, compiling_matrix=0)
+    )
     monkeypatch.setattr(descent, "epochs_to_come", lambda losses, *_: 10**6 * (len(losses) == 3))
     expected, _ = resumed(MLPRegressor(**TINY | {"max_iter": 9}), X, Y)
     assert [load.compiled for load in loads] == [False, True]

@@ -18,7 +18,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from ann_accel import MLPClassifier, MLPRegressor, Perceptron, RNNClassifier
 from ann_accel.data import memory
-from ann_accel.estimators import base
 from ann_accel.training.stepping import Stepper
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -285,7 +284,7 @@ def test_the_default_budget_respects_a_container(tmp_path, monkeypatch, line, fi
 
 @pytest.mark.parametrize("jit", [False, True])
 def test_an_array_that_does_not_fit_the_card_is_streamed(card, monkeypatch, distance, jit):
-    monkeypatch.setattr(base, "SMALL_BYTES", 0)
+    monkeypatch.setattr(memory, "SMALL_BYTES", 0)
     card.free_bytes, options = X.nbytes // 2, SMALL | {"shuffle": False, "max_iter": 1}
     ours = MLPRegressor(**options, backend="cuda:1", jit=jit).fit(X, Y)
     theirs = MLPRegressor(**options).fit(X, Y)

@@ -13,10 +13,10 @@ from ann_accel.core.multilayer import Multilayer
 from ann_accel.core.recurrent import Recurrent
 from ann_accel.core.steps import (
     Accumulate,
+    Behind,
     Controls,
     Evaluate,
     Predict,
-    Prepared,
     Reveal,
     Train,
     TrainInParts,
@@ -112,7 +112,7 @@ def random_case(seed, sizes=None, batch=None, dtype=None, recurrent=False):
 def random_sparse_case(seed, **options):
     """Return a job that multiplies entry by entry, with empty rows and unsorted duplicates."""
     job, steps = random_case(seed, **options)
-    if isinstance(job.function, Prepared):
+    if isinstance(job.function, Behind):
         job = job._replace(function=job.function.step, state=job.state[:-3])
     random, (rows, width) = np.random.default_rng(seed), job.data[0].shape
     indptr = np.append(0, random.integers(5, size=rows).cumsum()).astype(pick(random, "iq"))

@@ -37,8 +37,11 @@ def _vectors(emit: Function, columns: Columns, tile: Tile) -> Iterator[tuple[Ind
             yield panel, offset, first + offset
 
 
-def _transpose(module: Module, name: str, dtype: np.dtype[Any], rounds: bool) -> None:
-    """Emit the transpose of one square of vectors, as repeated perfect shuffles."""
+def transpose(module: Module, name: str, dtype: np.dtype[Any], rounds: bool) -> None:
+    """Emit the transpose of one square of vectors, as repeated perfect shuffles.
+
+    Its arguments are the source, the destination, their strides, and the source's real columns.
+    """
     lanes = module.target.vector_bytes // dtype.itemsize
     half = lanes // 2
     with Function(module, name, [POINTER, POINTER, INT, INT, INT]) as emit:
@@ -59,13 +62,13 @@ def _emit_transposed(frame: Frame, state: Node, tile: Tile) -> None:
     emit, layout = frame.emit, frame.layout
     original, copy = layout.buffers[state], layout.transposed[state]
     source, destination = frame.view(original, tile.first_row), frame.view(copy)
-    transpose = emit.module.routine(_transpose, layout.dtype, layout.rounds)
+    routine = emit.module.routine(transpose, layout.dtype, layout.rounds)
     with emit.loop(0, tile.height, layout.lanes) as row:
         for panel, offset, column in _vectors(emit, original.columns, tile):
             new_row = column // 2 if layout.rounds else column
             place = destination.cell(copy.columns, new_row, tile.first_row + row)
             sizes = [source.row_stride, copy.row_stride, state.shape[1] - column]
-            emit.call(transpose, [source.at(row, panel, offset), place, *sizes])
+            emit.call(routine, [source.at(row, panel, offset), place, *sizes])
 
 
 def _emit_row_pairs(frame: Frame, node: Node, tile: Tile) -> None:

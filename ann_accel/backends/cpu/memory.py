@@ -1,5 +1,7 @@
 """A job's buffers: one allocation for most of them, and the state's way in and out."""
 
+from collections import deque
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -12,6 +14,10 @@ from ann_accel.backends.cpu.program import Program
 
 PAGE_BYTES = 4096
 OWN_BYTES = 16 << 20  # A larger buffer has its own allocation, which can be freed before the rest.
+SPARE_BYTES = 32 << 20
+
+# The last job's memory, if it was small. New pages would cost a short call more than its work.
+_spare: deque[NDArray[np.uint8]] = deque(maxlen=1)
 
 
 class _Arena(NamedTuple):
@@ -26,6 +32,9 @@ class _Arena(NamedTuple):
 
 def allocate(size: int) -> NDArray[np.uint8]:
     """Return bytes that start a page. No kernel lets what they hold at first reach a result."""
+    with suppress(IndexError):
+        if len(spare := _spare.pop()) >= size:
+            return spare
     memory = np.empty(size + PAGE_BYTES, np.uint8)
     return memory[-memory.ctypes.data % PAGE_BYTES :]
 
@@ -81,6 +90,12 @@ class Memory:
             stored = np.ndarray((height, rest), dtype, memory, start, strides[::2])
             parts.append((stored, matrix[:, width - rest :]))
         return parts
+
+    def release(self) -> None:
+        """Give up the buffers, which no thread may use any more."""
+        if len(self._bytes) <= SPARE_BYTES:
+            _spare.append(self._bytes)
+        del self._bytes, self._apart
 
     def free(self, index: int) -> None:
         if self._apart:

@@ -30,6 +30,7 @@ from ann_accel.plan.graph import STEPS
 
 # In vector operations for each thread: about 4 ms. Ctrl-C is answered between native calls.
 WORK_PER_CALL, STEP_OVERHEAD = 20_000_000, 2_000
+TEAM_WORK = 2_000_000  # A job with less is done before a second thread has repaid its start.
 FEWEST_ROUNDED_ROWS = 32  # in a step; fewer do not repay the bfloat16 copies of the weights
 
 
@@ -71,6 +72,7 @@ class CompiledRunner:
         most = most_threads(self._layout, self._most_rows, n_threads)
         self._staffing = Staffing(most)
         self._team: Team | None = None
+        self._work_asked = 0
         self._step_work = self._layout.step_work(self._most_rows)
         # Each table ends in padding, so that no two share a cache line.
         self._tables = np.zeros((most, len(self._program.slots) + 16), np.int64)
@@ -87,14 +89,17 @@ class CompiledRunner:
         self.write(job.state)
 
     def close(self) -> None:
+        self._disband()
+        self._memory.release()
+
+    def _disband(self) -> None:
         if self._team:
             self._team.disband()
             self._team = None
 
-    def _staffed_team(self) -> Team:
-        workers = self._staffing.threads
+    def _staffed_team(self, workers: int) -> Team:
         if not self._team or self._team.size != workers:
-            self.close()
+            self._disband()
             slots, tiles = _dealt_tiles(self._program, self._most_rows, workers)
             self._tables[:workers, slots] = tiles
             self._team = Team(self._program.entry, self._tables[:workers])
@@ -140,16 +145,19 @@ class CompiledRunner:
         output = np.empty((height, node.shape[1]) if node.by_row else n_steps, self._layout.dtype)
         arrays = (order, starts, counts, counts.cumsum() - counts, scalars, output, *times)
         addresses = [0 if array is None else array.ctypes.data for array in arrays]
+        self._work_asked += n_steps * self._step_work
         last, last_position = 0, int((starts + counts).max()) - 1
+        is_long = self._work_asked >= TEAM_WORK
         while (first := last) < n_steps:
-            team = self._staffed_team()
+            team = self._staffed_team(self._staffing.threads if is_long else 1)
             length = WORK_PER_CALL // (self._step_work // team.size + STEP_OVERHEAD)
             last = min(first + max(1, length), n_steps)
             self._tables[:, : len(CALL_SLOTS)] = (first, last, last_position, *addresses)
             start = time.perf_counter()
             team.run()
-            rows = int(sizes[first:last].sum())
-            self._staffing.report(time.perf_counter() - start, rows, last - first)
+            if is_long:
+                rows = int(sizes[first:last].sum())
+                self._staffing.report(time.perf_counter() - start, rows, last - first)
         return output
 
 

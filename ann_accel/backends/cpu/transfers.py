@@ -7,6 +7,7 @@ import numpy as np
 import scipy.sparse
 
 from ann_accel.backends.compiled import Source
+from ann_accel.backends.cpu import copies
 from ann_accel.backends.cpu.emit import Function
 from ann_accel.backends.cpu.frame import Frame, Tile
 from ann_accel.backends.cpu.layout import LINE_BYTES, Columns
@@ -56,6 +57,7 @@ def emit_gather(frame: Frame, node: Node, source: Source, tile: Tile) -> None:
     view, columns = frame.view(buffer, tile.first_row), buffer.columns
     data = frame.array(("data", node.detail), BYTE)
     row_stride, column_stride = (frame.integer((name, node.detail)) for name in ("row", "column"))
+    done = 0 if source.adjacent else _emit_squares(frame, node, source, tile)
     with emit.loop(0, tile.height) as row:
         index = frame.data_row(tile.position + row)
         if tile.time is None:
@@ -74,11 +76,35 @@ def emit_gather(frame: Frame, node: Node, source: Source, tile: Tile) -> None:
                 place = view.cell(columns, row, column)
                 place.store(converted(numbers, source.dtype, frame.real))
         else:
-            with emit.loop(0, columns.width) as column:
+            with emit.loop(done, columns.width) as column:
                 number = (start + column * column_stride).to(element).load()
                 place = view.cell(columns, row, column)
                 place.store(converted(number, source.dtype, frame.real))
     return None
+
+
+def _emit_squares(frame: Frame, node: Node, source: Source, tile: Tile) -> Index:
+    """Emit the copy of consecutive rows of a column-major array. Return the columns done."""
+    emit, layout, buffer = frame.emit, frame.layout, frame.layout.buffers[node]
+    lanes, size, height = layout.lanes, layout.dtype.itemsize, frame.emit.value(tile.height)
+    whole = source.width - source.width % lanes
+    if not whole or source.dtype != layout.dtype or layout.plan.timed:
+        return 0
+    row_stride, column_stride = (frame.integer((name, node.detail)) for name in ("row", "column"))
+    fits = frame.integer("order").equal(0) & (height >= lanes)
+    fits &= row_stride.equal(size) & (column_stride & size - 1).equal(0)
+    with emit.when(fits):
+        first = frame.array(("data", node.detail), frame.real) + frame.data_row(tile.first_row)
+        view, stride = frame.view(buffer, tile.first_row), column_stride >> size.bit_length() - 1
+        transpose = emit.module.routine(copies.transpose, layout.dtype, False)
+        with emit.loop(0, whole, lanes) as column, emit.loop(0, height, lanes) as start:
+            row = (height - lanes).at_most(start)  # The last square overlaps the one before.
+            square = first + column * stride + row
+            with emit.loop(0, lanes) as i:
+                (square + i * stride + (layout.row_tile + lanes)).prefetch()
+            place = view.cell(buffer.columns, row, column)
+            emit.call(transpose, [square, place, stride, view.row_stride, lanes])
+    return emit.value(whole).where(fits, 0)
 
 
 class Entries:

@@ -19,6 +19,11 @@ def target(request, monkeypatch):
     return chosen
 
 
+@pytest.fixture(autouse=True)
+def teams_for_short_jobs(monkeypatch):
+    monkeypatch.setattr(runner, "TEAM_WORK", 0)
+
+
 @pytest.fixture
 def poisoned(monkeypatch):
     """Fill new buffers with NaN, so that padding or stale memory that reaches a result shows."""

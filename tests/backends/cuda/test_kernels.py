@@ -15,7 +15,7 @@ from ann_accel.backends import select
 from ann_accel.backends.compiled import Signature, plan_for
 from ann_accel.backends.cuda import device, layout, loops, program
 from ann_accel.backends.interface import Job, Steps
-from ann_accel.core.steps import Prepared
+from ann_accel.core.steps import Behind
 from ann_accel.plan.graph import OPERATIONS, Node
 
 
@@ -85,7 +85,7 @@ def generated(job, precision=None):
 def test_small_networks_take_three_launches_and_large_ones_use_the_library():
     def unclipped(sizes):
         job, _ = random_case(0, sizes, 200, "f")
-        if isinstance(job.function, Prepared):
+        if isinstance(job.function, Behind):
             job = job._replace(function=job.function.step, state=job.state[:-3])
         return job._replace(function=replace(job.function, clips=False))
 
