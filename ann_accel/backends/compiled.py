@@ -47,14 +47,10 @@ class Signature(NamedTuple):
 
     @classmethod
     def of(cls, job: Job) -> "Signature":
-        shapes, stepwise = (
-            tuple(a.shape for a in job.state),
-            job.timeline[1:] if job.timeline else (),
-        )
-        sources = tuple(map(Source.of, job.data, *stepwise))
-        return cls(
-            job.function, job.state[0].dtype, shapes, sources, job.n_scalars, job.stays_sparse
-        )
+        dtype, shapes = job.state[0].dtype, tuple([array.shape for array in job.state])
+        stepwise = job.timeline.stepwise if job.timeline else [False] * len(job.data)
+        sources = tuple(map(Source.of, job.data, stepwise))
+        return cls(job.function, dtype, shapes, sources, job.n_scalars, job.stays_sparse)
 
 
 @lru_cache(CACHED_PROGRAMS)

@@ -1,8 +1,18 @@
 """The arguments of a call to `fit` or `partial_fit`."""
 
-import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from numbers import Real
 from typing import Any, NamedTuple
+
+
+@contextmanager
+def in_validation_set() -> Iterator[None]:
+    """Make errors say which data they are about."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"In the validation set: {error}") from error
 
 
 class Call(NamedTuple):
@@ -26,9 +36,8 @@ class Call(NamedTuple):
     def check(self, model: Any) -> None:
         """Refuse arguments and settings that do not go together."""
         self.check_validation()
-        if not (
-            isinstance(seconds := self.checkpoint_seconds, Real) and 0 <= float(seconds) <= math.inf
-        ):
+        seconds = self.checkpoint_seconds
+        if not (isinstance(seconds, Real) and float(seconds) >= 0):
             raise ValueError(f"checkpoint_seconds must be a number, not negative: {seconds!r}.")
         if self.partial and model.early_stopping:
             raise ValueError("partial_fit does not support early_stopping=True")

@@ -16,9 +16,11 @@ from ann_accel.data.matrices import check_finite
 from ann_accel.estimators import history, preparation
 from ann_accel.estimators.calls import Call
 from ann_accel.estimators.ensembles import train_ensemble
+from ann_accel.estimators.posing import Posing
 from ann_accel.estimators.predicting import Predicting
 from ann_accel.estimators.progress import Progress
 from ann_accel.estimators.run import Run
+from ann_accel.estimators.supplies import InMemory
 from ann_accel.training.examples import Examples
 from ann_accel.training.problem import Parameters, Problem
 from ann_accel.training.ranks import ALONE, together
@@ -130,8 +132,11 @@ class BaseNetwork(CallbackSupportMixin, Predicting, metaclass=ABCMeta):
             epochs = 1 if call.partial else int(self.max_iter)
             progress = Progress(self, call, ranks, epochs, int(self.n_ensemble))
             with progress, self._draft(fresh) as draft:
-                if (run := Run(draft, call, fresh, ranks)).read():
-                    train_ensemble(run, progress) if self.n_ensemble > 1 else run.train(progress)
+                run = Run(draft, call, fresh, ranks)
+                if run.supply.n_rows and self.n_ensemble > 1:
+                    train_ensemble(run, progress)
+                elif run.supply.n_rows:
+                    run.train(progress)
         for note in run.notes:
             warnings.warn(note, stacklevel=4)
         return self
@@ -143,16 +148,23 @@ class BaseNetwork(CallbackSupportMixin, Predicting, metaclass=ABCMeta):
         X, y, weight = data
         inputs = self._inputs(backend, X, reset, "X_val" if validation else "X")
         if self.missing == "drop":  # Validation rows are filled, as in prediction.
-            examples = self._with_targets(
-                inputs, y.tolist() if np.ma.is_masked(y) else y, weight, reset
-            )
+            y = y.tolist() if np.ma.is_masked(y) else y
+            examples = self._with_targets(inputs, y, weight, reset)
             return examples, preparation.complete(examples, inputs_too=not validation)
         examples = self._with_targets(inputs, y, weight, reset)
-        bounds, remedy = examples.bounds if examples.stepwise else None, preparation.TARGET_REMEDY
-        check_finite(examples.y.reshape(len(examples.y), -1), "y", remedy=remedy, bounds=bounds)
+        targets = examples.y.reshape(len(examples.y), -1)
+        bounds = examples.bounds if examples.stepwise else None
+        check_finite(targets, "y", remedy=preparation.TARGET_REMEDY, bounds=bounds)
         return examples, None
 
     def as_problem(self, X: Any, y: Any, sample_weight: Any = None) -> tuple[Problem, Parameters]:
         """Return the cost that training on X and y would minimise, and the weights, in float64."""
         self._check_single("check_gradients")
-        return Run(self, Call((X, y, sample_weight)), False, ALONE).as_problem()
+        backend, dtype = self._backend(), np.dtype(np.float64)
+        supply = InMemory(self, backend, Call((X, y, sample_weight), partial=True), False, ALONE)
+        if not supply.n_rows:
+            raise ValueError("Every row lacks a value.")
+        hidden = [np.size(bias) for bias in self.intercepts_[:-1]]
+        sizes = [supply.encoded.X.shape[1], *hidden, supply.targets.n_outputs]
+        posing = Posing(self, supply, None, ALONE, dtype, fresh=False, partial=False)
+        return posing.problem(backend), self._parameters(dtype, sizes)

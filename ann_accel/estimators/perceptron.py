@@ -203,10 +203,10 @@ class Perceptron(ClassifierMixin, BaseModel):
             weights, widen = narrowed(first.weights, used[0])
             examples, first = examples._replace(X=used[1]), first._replace(weights=weights)
 
-        held_out = (
-            (float(self.validation_fraction), examples.y[:, 0]) if self.early_stopping else ()
-        )
-        order, score = RowOrder(Split(examples.n_rows, *held_out), self._random_source()), None
+        split, score = Split(examples.n_rows), None
+        if self.early_stopping:
+            split = Split(examples.n_rows, float(self.validation_fraction), examples.y[:, 0])
+        order = RowOrder(split, self._random_source())
         if self.early_stopping:
             order.training.sort()
             score = _unit_accuracy(backend, examples, order.validation, first.label)
@@ -244,11 +244,8 @@ class Perceptron(ClassifierMixin, BaseModel):
                 "Maximum number of iteration reached before convergence. Consider increasing "
                 "max_iter to improve the fit."
             )
-        if (
-            (worst := self.mistakes_[-1].max()) < INSEPARABLE_SHARE * n_rows
-            or self.n_iter_ < 2
-            or self.separated_
-        ):
+        worst = self.mistakes_[-1].max()
+        if worst < INSEPARABLE_SHARE * n_rows or self.n_iter_ < 2 or self.separated_:
             return None
         return (
             f"The perceptron did not separate the classes: its last epoch got {worst} of {n_rows} "
@@ -262,9 +259,9 @@ class Perceptron(ClassifierMixin, BaseModel):
         weights = class_weights(
             self.class_weight, classes, lambda: np.bincount(codes, None, len(classes)), partial
         )
-        labels, outside = (
-            (np.array([1]), weights[0]) if len(classes) == 2 else (np.arange(len(classes)), 1.0)
-        )
+        labels, outside = np.arange(len(classes)), 1.0
+        if len(classes) == 2:
+            labels, outside = np.array([1]), weights[0]
         shape = (len(labels), examples.X.shape[1])
         coef = _initial(coef, shape, dtype, "coef_init")
         bias = _initial(intercept, shape[:1], dtype, "intercept_init")

@@ -84,7 +84,7 @@ class Progress(Watcher):
 
     def follow(self, record: Record, snapshot: Any = None, epochs: int = 0) -> None:
         """Start on a solver's record. `snapshot` makes a model of it, from given weights."""
-        self._record, self._snapshot = record, snapshot
+        self._record, self.snapshot = record, snapshot
         self._done = len(record.losses)
         self._epochs = epochs or self._epochs
         self._open_bar()
@@ -130,7 +130,7 @@ class Progress(Watcher):
             self._bar.tqdm.set_postfix_str(text, refresh=False)
         if self._context is not None:
             self.was_stopped = self._task.call_on_fit_task_end(
-                **self._arguments, reconstruction_attributes=lambda: vars(self._snapshot(weights()))
+                **self._arguments, reconstruction_attributes=lambda: vars(self.snapshot(weights()))
             )
         self.was_stopped = self._ranks.any(self.was_stopped)
         return self.was_stopped

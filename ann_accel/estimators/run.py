@@ -13,15 +13,14 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from ann_accel.backends import Backend
-from ann_accel.core.cost import Model
-from ann_accel.data.matrices import for_precision
 from ann_accel.data.targets import check_weights
-from ann_accel.estimators import history, preparation
-from ann_accel.estimators.calls import Call
+from ann_accel.estimators import history
+from ann_accel.estimators.calls import Call, in_validation_set
+from ann_accel.estimators.posing import Posing
 from ann_accel.estimators.progress import Progress
 from ann_accel.estimators.saving import is_fitted_attribute
 from ann_accel.estimators.scoring import validation_for
-from ann_accel.estimators.supplies import InMemory, add_to_digest, supply_for
+from ann_accel.estimators.supplies import add_to_digest, supply_for
 from ann_accel.training import lbfgs
 from ann_accel.training.checkpoints import Checkpoint
 from ann_accel.training.descent import Descent
@@ -36,45 +35,43 @@ _OWN_TO_A_RANK = ("verbose", "n_threads", "max_memory", "backend", "random_state
 
 
 class Run:
-    """Works on a draft of the model. `notes` are the warnings to give once it has been kept."""
+    """Checks and encodes the data at once, and works on a draft of the model.
+
+    `notes` are the warnings to give once the draft has been kept.
+    """
 
     def __init__(self, model: Any, call: Call, fresh: bool, ranks: Ranks) -> None:
         self.model, self.call, self.fresh, self.ranks = model, call, fresh, ranks
         self.notes: list[Warning] = []
-        self._copies = 1
-
-    def read(self) -> bool:
-        """Check and encode the data, and return whether any row is left to train on."""
-        model, call, ranks = self.model, self.call, self.ranks
+        self._copies, self._token = 1, ""  # An ensemble sets these.
         self._hidden = model._hidden_sizes()
         if ranks.size > 1:
-            given = {"sample_weight": call.data[2], "X_val": call.validation[0]}
-            given |= {"sample_weight_val": call.validation[2], "checkpoint": call.checkpoint}
-            having = {f"having {name}": value is not None for name, value in given.items()}
-            kind = {"their class": type(model).__name__, "being new": self.fresh}
-            ranks.agree(kind | model._described(_OWN_TO_A_RANK) | having)
-            if not self.fresh:  # All go on from rank 0's model.
-                fitted = {
-                    name: value for name, value in vars(model).items() if is_fitted_attribute(name)
-                }
-                vars(model).update(ranks.first(fitted))
+            self._agree()
         self.backend = ranks.share(model._backend(), model.backend)
-        self.supply = supply_for(model, self.backend, call, self.fresh, ranks)
-        if not self._has_rows():
-            return False
-        self._given_validation = self._validation_set() if call.validates else None
-        return True
+        self.supply = supply_for(model, self.backend, call, fresh, ranks)
+        self._count_rows()
+        validates = call.validates and self.supply.n_rows
+        self._given_validation = self._validation_set() if validates else None
+
+    def _agree(self) -> None:
+        """Refuse ranks that make different calls, and let all go on from rank 0's model."""
+        model, call = self.model, self.call
+        given = {"sample_weight": call.data[2], "X_val": call.validation[0]}
+        given |= {"sample_weight_val": call.validation[2], "checkpoint": call.checkpoint}
+        having = {f"having {name}": value is not None for name, value in given.items()}
+        kind = {"their class": type(model).__name__, "being new": self.fresh}
+        self.ranks.agree(kind | model._described(_OWN_TO_A_RANK) | having)
+        if not self.fresh:
+            fitted = {key: value for key, value in vars(model).items() if is_fitted_attribute(key)}
+            vars(model).update(self.ranks.first(fitted))
 
     def member_seeds(self, drawn: list[int]) -> list[int]:
         """Return an ensemble's seeds. Its checkpoint holds them, and names its members' files."""
         if self.call.checkpoint is None:
             return self.ranks.first(drawn)
         checkpoint = Checkpoint(self.call.checkpoint, 0.0, self.ranks)
-        starts = (
-            []
-            if self.fresh
-            else [a for m in self.model.estimators_ for a in m._listed_parameters()]
-        )
+        members = [] if self.fresh else self.model.estimators_
+        starts = [array for member in members for array in member._listed_parameters()]
         identity = self.model._described(_WITHOUT_EFFECT), self._digest(starts)
         seeds, self._token = checkpoint.fixed(*identity, [drawn, uuid.uuid4().hex[:8]])
         return seeds
@@ -94,11 +91,8 @@ class Run:
             checkpoint = Checkpoint(call.checkpoint, call.checkpoint_seconds, ranks)
         settings = model._described(_WITHOUT_EFFECT) if checkpoint else {}
         random = model._random_source()
-        record = self._first_record(self._hidden, random)
-        if model.solver == "lbfgs":
-            problem = self._problem(None)
-            self._run_lbfgs(problem, record, progress)
-        else:
+        record, order = self._first_record(random), None
+        if model.solver != "lbfgs":
             record.memory = history.memory_for(model, record.parameters, call.partial)
             record.memory = record.memory if self.fresh else ranks.first(record.memory)
             if checkpoint:
@@ -107,93 +101,54 @@ class Run:
                 record, random = saved or (record, random)
             splits = model.early_stopping and not call.validates
             order = self.supply.order(float(model.validation_fraction) if splits else None, random)
-            problem = self._problem(order)
-            self._run_epochs(problem, record, order, progress, checkpoint)
+        dtype = record.parameters[0].dtype
+        posing = Posing(model, self.supply, order, ranks, dtype, self.fresh, call.partial)
+        problem = posing.problem(self.backend, self._copies)
+        self.notes += posing.notes
+        if order is None:
+            self._run_lbfgs(problem, record, progress)
+        else:
+            self._run_epochs(problem, posing, record, order, progress, checkpoint)
         if not progress.was_stopped:
-            self._note_ending(problem, record)
+            self._note_ending(problem, record, posing.is_whole)
 
-    def _has_rows(self) -> bool:
+    def _count_rows(self) -> None:
         model, supply = self.model, self.supply
         if model.missing == "drop":
-            model.n_dropped_, kept = np.sum(
-                self.ranks.gather((supply.dropped, supply.n_rows)), 0
-            ).tolist()
-            if model.n_dropped_:
-                text = (
-                    f'missing="drop" left out {model.n_dropped_} of {model.n_dropped_ + kept} rows'
-                )
-                self.notes.append(UserWarning(f"{text} as incomplete{supply.remark}."))
+            counts = self.ranks.gather((supply.dropped, supply.n_rows))
+            dropped, kept = np.sum(counts, axis=0).tolist()
+            model.n_dropped_ = dropped
+            if dropped:
+                text = f'missing="drop" left out {dropped} of {dropped + kept} rows as incomplete'
+                self.notes.append(UserWarning(f"{text}{supply.remark}."))
         if not supply.n_rows:
             if self.fresh or not self.call.partial:
                 raise ValueError(f'Every row lacks a value{supply.remark}. Use missing="mean".')
             weights = model._weights_name  # New ones make the draft, with its count, the model.
             setattr(model, weights, list(getattr(model, weights)))
-        return supply.n_rows > 0
 
-    def _first_record(self, hidden: list[int], random: Any) -> Record:
+    def _first_record(self, random: Any) -> Record:
         model, ranks = self.model, self.ranks
         X, targets = self.supply.encoded.X, self.supply.targets
-        sizes = [X.shape[1], *hidden, targets.n_outputs]
+        sizes = [X.shape[1], *self._hidden, targets.n_outputs]
         if ranks.size > 1:
             names = list(getattr(model, "feature_names_in_", ()))
             kind = (targets.loss.output, self.supply.encoded.stepwise, targets.y.shape[1])
             ranks.agree({"their layers": sizes, "their columns": names, "their targets": kind})
         natural = X.dtype if self.fresh else np.asarray(model.coefs_[0]).dtype
-        self._dtype = np.result_type(*ranks.gather(model._dtype(natural)))
+        dtype = np.result_type(*ranks.gather(model._dtype(natural)))
         model.out_activation_ = targets.loss.output
         if self.fresh:
-            first = initial_parameters(
-                sizes, model._wiring(), random, self._dtype, "hidden_layer_sizes"
-            )
-            model.t_ = 0
+            drawn = initial_parameters(sizes, model._wiring(), random, dtype, "hidden_layer_sizes")
+            first, model.t_ = ranks.first(drawn), 0
         else:
-            first = model._parameters(self._dtype, sizes)
+            first = model._parameters(dtype, sizes)
         model.n_layers_, model.n_outputs_ = len(sizes), targets.n_outputs
-        return Record(ranks.first(first))
-
-    def _problem(self, order: Any) -> Problem:
-        """Take the statistics on a fresh fit. Later, the weights depend on their staying put."""
-        model, supply, loss = self.model, self.supply, self.supply.targets.loss
-        training = preparation.Training(supply.training_parts(order), self.ranks, supply.sampling)
-        if self.fresh:
-            model._standardized = model.standardize
-            names = getattr(model, "feature_names_in_", range(supply.encoded.X.shape[1]))
-            if empty := [names[column] for column in preparation.learn_inputs(model, training)]:
-                text = (
-                    f"The columns {empty} have no value in any training row, so they are ignored."
-                )
-                self.notes.append(UserWarning(text))
-        elif model.standardize != getattr(model, "_standardized", False):
-            raise ValueError(
-                "Training cannot carry on with another value of standardize. To start again, call "
-                "fit with warm_start=False."
-            )
-        self._adjust = model._adjustment(training, loss, self.fresh, self.call.partial)
-        examples = self._ready(supply.encoded)
-        if self._is_whole():
-            check_weights(examples.weight, self._dtype)
-        kind = Model(model._wiring(), loss, capped=True, drops_out=model.dropout > 0)
-        setting = float(getattr(model, *loss.setting)) if loss.setting else 0.0
-        numbers = (float(model.alpha), setting, float(model.dropout))
-        return Problem(kind, examples, self.backend, *numbers, self.ranks, self._copies)
-
-    def _is_whole(self) -> bool:
-        return isinstance(self.supply, InMemory) and self.ranks.size == 1
-
-    def _ready(self, encoded: Examples) -> Examples:
-        """Return rows as steps take them."""
-        ready, dtype = (
-            preparation.with_statistics(self.model, self._adjust(encoded), self._dtype),
-            self._dtype,
-        )
-        weight = (
-            None if ready.weight is None else for_precision(ready.weight, dtype, "sample_weight")
-        )
-        return ready._replace(y=for_precision(ready.y, dtype, "y"), weight=weight)
+        return Record(first)
 
     def _validation_set(self) -> Examples:
         model = self.model
-        try:
+        with in_validation_set():
             with model._whole(self.backend, self.call.validation, by_name=True) as data:
                 given, kept = model._examples(self.backend, data, reset=False, validation=True)
                 given = given if kept is None or len(kept) == given.n_rows else given.subset(kept)
@@ -202,8 +157,6 @@ class Run:
                 raise ValueError(f"y_val has {y.shape[1]} columns, and y has {width}.")
             if self.ranks.size == 1:
                 check_weights(given.weight)
-        except ValueError as error:
-            raise ValueError(f"In the validation set: {error}") from error
         return given._replace(y=y)
 
     def _digest(self, starts: Parameters) -> str:
@@ -239,12 +192,12 @@ class Run:
                 keep(self.model, record.parameters)
             raise
         finally:
-            progress.follow(record)  # The snapshot would keep a stream's buffers alive.
+            progress.snapshot = None  # It would keep a stream's buffers alive.
         # Ranks on unlike processors round differently.
         keep(self.model, self.ranks.first(record.parameters))
 
     def _run_lbfgs(self, problem: Problem, record: Record, progress: Progress) -> None:
-        model, final = self.model, list[float]()
+        model, dtype, final = self.model, record.parameters[0].dtype, list[float]()
         if not model.precision:  # A float32 cost can be too coarse for the line search.
             record.parameters = [array.astype(np.float64) for array in record.parameters]
             problem = problem._replace(examples=problem.examples.widened())
@@ -252,16 +205,17 @@ class Run:
         def keep(model: Any, parameters: Parameters) -> None:
             model.loss_, model.n_iter_ = (final or record.losses)[-1], len(record.losses)
             model._continuation = None
-            model._keep_parameters([array.astype(self._dtype) for array in parameters])
+            model._keep_parameters([array.astype(dtype) for array in parameters])
 
         with self._keeping(record, progress, keep):
             settings = (int(model.max_iter), int(model.max_fun), float(model.tol))
             final.append(lbfgs.minimize(problem, record, *settings, progress))
-        record.parameters = model._parameters(self._dtype)
+        record.parameters = model._parameters(dtype)
 
     def _run_epochs(
         self,
         problem: Problem,
+        posing: Posing,
         record: Record,
         order: Any,
         progress: Progress,
@@ -275,7 +229,7 @@ class Run:
         if self._given_validation or model.early_stopping:
             given = self._given_validation
             encoded, rows = (given, None) if given else self.supply.held_out(order)
-            ready = problem.examples if encoded is self.supply.encoded else self._ready(encoded)
+            ready = problem.examples if encoded is self.supply.encoded else posing.ready(encoded)
             validation = validation_for(model, problem, encoded, ready, rows)
 
         def keep(kept: Any, parameters: Parameters) -> None:
@@ -286,35 +240,19 @@ class Run:
             kept._keep_parameters(parameters)
 
         def staged(encoded: Examples) -> Examples:
-            ready = self._ready(encoded)
+            ready = posing.ready(encoded)
             return ready._replace(X=problem.backend.library.stage(ready.X))
 
         rule, settings = model._rule(n_rows), model._settings(partial)
+        descent = Descent(problem, rule, settings, order, record, progress, validation, staged)
         with self._keeping(record, progress, keep):
-            Descent(problem, rule, settings, order, record, progress, validation, staged).run(
-                checkpoint
-            )
+            descent.run(checkpoint)
 
-    def _note_ending(self, problem: Problem, record: Record) -> None:
+    def _note_ending(self, problem: Problem, record: Record, has_all_rows: bool) -> None:
         text = record.warning
         if self.call.partial:  # One epoch is all that it is meant to run.
             text = text if record.was_cut else None
-        elif not text and self._is_whole():
+        elif not text and has_all_rows:
             text = self.model._suspicion(problem, record.parameters)
         if text:
             self.notes.append(ConvergenceWarning(text))
-
-    def as_problem(self) -> tuple[Problem, Parameters]:
-        model, self._dtype, self.backend = (
-            self.model,
-            np.dtype(np.float64),
-            self.model._backend(),
-        )
-        self.supply = InMemory(
-            model, self.backend, self.call._replace(partial=True), False, self.ranks
-        )
-        if not self.supply.n_rows:
-            raise ValueError("Every row lacks a value.")
-        hidden = [np.size(bias) for bias in model.intercepts_[:-1]]
-        sizes = [self.supply.encoded.X.shape[1], *hidden, self.supply.targets.n_outputs]
-        return self._problem(None), model._parameters(self._dtype, sizes)

@@ -22,7 +22,7 @@ from ann_accel.data.matrices import check_finite
 from ann_accel.data.tables import Table
 from ann_accel.data.targets import as_targets, check_weights
 from ann_accel.estimators.base import BaseModel
-from ann_accel.estimators.calls import Call
+from ann_accel.estimators.calls import Call, in_validation_set
 from ann_accel.estimators.metrics import accuracy, r2
 from ann_accel.estimators.parameters import CONSTRAINTS, documented, hidden_sizes
 from ann_accel.estimators.progress import Progress
@@ -199,14 +199,12 @@ class BaseTabular(BaseModel, metaclass=ABCMeta):
         return Examples(X, y, column, expansion=self._features.expansion), task, recipe
 
     def _validation_set(self, X: Any, y: Any, weight: Any) -> tuple[Examples, list[str]]:
-        try:
+        with in_validation_set():
             table = Table(X, "X_val")
             y, weight = self._targets_of(table, y, weight)
             matrix, notes = self._matrix(table)
             examples = Examples(matrix, self._encoded(y), weight[:, None] / weight.mean())
             return examples.subset(np.flatnonzero(weight)), [f"In X_val: {note}" for note in notes]
-        except ValueError as error:
-            raise ValueError(f"In the validation set: {error}") from error
 
     def _targets_of(self, table: Table, y: Any, weight: Any) -> tuple[Any, Any]:
         given = self._with_targets(Examples(table), y, weight, reset=True)

@@ -42,9 +42,8 @@ class Stepper:
         self._dtype, self._n = parameters[0].dtype, len(parameters)
         if len(self._memory.moments) != n_moments * self._n:
             self._memory.moments, self._memory.updates = zeros_like(parameters) * n_moments, 0
-        if (
-            problem.dropout and not self._memory.seed
-        ):  # A draw would change scikit-learn's shuffles.
+        # A seed that was drawn would change scikit-learn's shuffles.
+        if problem.dropout and not self._memory.seed:
             self._memory.seed = zlib.crc32(parameters[1].astype(np.float32).tobytes())
         self._in_parts = sizing.step_rows < rule.batch_size or problem.ranks.size > 1
         self._runner: Runner
@@ -56,9 +55,8 @@ class Stepper:
         flags = (rule.weight_decay > 0, bool(rule.clip_norm))
         kind = TrainInParts if self._in_parts else Train
         function = kind(self._problem.model, rule.method.optimizer, *flags)
-        state = (
-            parameters + self._memory.moments + (zeros_like(parameters) if self._in_parts else [])
-        )
+        sums = zeros_like(parameters) if self._in_parts else []
+        state = parameters + self._memory.moments + sums
         n_scalars = len((*Terms._fields, *Controls._fields, *rule.method.settings(1.0, 1)))
         job = examples.job(function, state, n_scalars, self._sizing.step_rows)
         self._runner = self._stack.enter_context(self._sizing.load(job))
@@ -89,10 +87,8 @@ class Stepper:
         size, part_rows = self._rule.batch_size, self._sizing.step_rows
         for block in blocks(rows, size, self._masses, self._dtype, self._sizing.block_rows):
             scalars = self._scalars(earlier + block.first + block.starts, block.weights)
-            steps, batch = (
-                Steps(block.rows, block.starts, block.counts, scalars),
-                np.arange(len(scalars)),
-            )
+            steps = Steps(block.rows, block.starts, block.counts, scalars)
+            batch = np.arange(len(scalars))
             if self._in_parts:
                 steps, batch = in_parts(steps, part_rows)
             before = self._runner.steps_done()
@@ -111,10 +107,8 @@ class Stepper:
         """Tabulate the next batches, from their places in the epoch and their weights."""
         rule, memory = self._rule, self._memory
         updates = np.arange(memory.updates + 1, memory.updates + 1 + len(first_rows))
-        rates, terms = (
-            rule.schedule.rates(memory, first_rows, self._n_rows),
-            self._problem.terms(weights),
-        )
+        rates = rule.schedule.rates(memory, first_rows, self._n_rows)
+        terms = self._problem.terms(weights)
         if terms.dropout:
             terms = terms._replace(first_row=scrambled((updates + memory.seed).astype(np.uint32)))
         controls = Controls(1.0 - rates * rule.weight_decay, rule.clip_norm or 1.0)
@@ -128,9 +122,8 @@ class SharedStepper(Stepper):
         ranks, size, n_rows = self._problem.ranks, self._rule.batch_size, self._n_rows
         length = min(ranks.gather(block_rows(size, self._sizing.block_rows * ranks.size)))
         for first in range(0, n_rows, length):
-            places = np.append(
-                np.arange(first, min(first + length, n_rows), size), min(first + length, n_rows)
-            )
+            end = min(first + length, n_rows)
+            places = np.append(np.arange(first, end, size), end)
             cuts = (places.astype(object) * len(rows) // n_rows).astype(np.int64)
             own = rows[cuts[0] : cuts[-1]]
             starts, counts = cuts[:-1] - cuts[0], np.diff(cuts)
@@ -141,19 +134,16 @@ class SharedStepper(Stepper):
                 scalars = self._scalars(places[:-1][kept], weights[kept])
                 each = zip(starts[kept], counts[kept], scalars, strict=True)
                 losses = [self._step(own[start : start + count], row) for start, count, row in each]
-                batch = np.arange(len(losses))
-                yield Outcome(
-                    np.array(losses), batch, totals[kept].astype(np.int64), int(places[-1])
-                )
+                batch, counted = np.arange(len(losses)), totals[kept].astype(np.int64)
+                yield Outcome(np.array(losses), batch, counted, end)
 
     def _step(self, rows: Rows, scalars: Any) -> float:
         ranks, download = self._problem.ranks, self._problem.backend.library.download
         sums = slice(first := self._n + len(self._memory.moments), first + self._n)
         cost, one = np.zeros(1, self._dtype), np.ones(1, np.int64)
         if len(rows):
-            steps, _ = in_parts(
-                Steps(rows, 0 * one, len(rows) * one, scalars[None]), self._sizing.step_rows
-            )
+            whole = Steps(rows, 0 * one, len(rows) * one, scalars[None])
+            steps, _ = in_parts(whole, self._sizing.step_rows)
             terms, controls = columns_of(steps.scalars)
             terms.decay[:] = controls.last[:] = 0.0
             terms.first_row[:] = (terms.first_row + ranks.rank * self._rule.batch_size) % 2**32
@@ -164,7 +154,8 @@ class SharedStepper(Stepper):
         pairs = zip(bounds, gradient, strict=True)
         self._runner.write([total[i:j].reshape(like.shape) for (i, j), like in pairs], first)
         # A last part with no weight adds the L2 term, and makes the update.
-        columns_of(scalars := scalars[None].copy())[0].scale[:] = 0.0
+        scalars = scalars[None].copy()
+        columns_of(scalars)[0].scale[:] = 0.0
         penalty = download(self._runner.run(Steps(None, 0 * one, one, scalars)))
         self._count(1)
         return float(total[-1] + penalty[0])

@@ -91,7 +91,9 @@ def test_sparse_label_marks_take_a_byte_each():
 def test_a_fit_that_goes_on_is_compiled_midway(
     monkeypatch, digits, distance, loads, early_stopping
 ):
-    monkeypatch.setattr(descent, "TRAINING", descent.TRAINING._replace(compiling=0.02, compiling_matrix=0))
+    monkeypatch.setattr(
+        descent, "TRAINING", descent.TRAINING._replace(compiling=0.02, compiling_matrix=0)
+    )
     monkeypatch.setattr(
         descent, "epochs_to_come", lambda losses, *_: 10**6 if len(losses) == 3 else 1
     )
@@ -112,7 +114,9 @@ def test_a_fit_that_goes_on_is_compiled_midway(
 
 def test_lbfgs_is_compiled_once_it_has_gone_on(monkeypatch, digits, distance, loads):
     monkeypatch.setattr(lbfgs, "LIKELY_ITERATIONS", 1)
-    monkeypatch.setattr(passes, "TRAINING", passes.TRAINING._replace(compiling=0.005, compiling_matrix=0))
+    monkeypatch.setattr(
+        passes, "TRAINING", passes.TRAINING._replace(compiling=0.005, compiling_matrix=0)
+    )
     auto, eager = (
         MLPClassifier(solver="lbfgs", max_iter=10, random_state=0, jit=jit).fit(*digits)
         for jit in ("auto", False)

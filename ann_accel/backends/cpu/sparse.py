@@ -56,20 +56,16 @@ def emit_sparse_product(frame: Frame, node: Node, source: Source, tile: Tile) ->
 def _emit_rows(frame: Frame, node: Node, entries: Entries, tile: Tile) -> None:
     """Emit X @ b for a tile of the batch's rows."""
     emit, layout, offsets = frame.emit, frame.layout, _offsets(frame, node)
-    b, c = (
-        frame.view(layout.buffers[node.args[1]]),
-        frame.view(layout.buffers[node], tile.first_row),
-    )
+    b = frame.view(layout.buffers[node.args[1]])
+    c = frame.view(layout.buffers[node], tile.first_row)
     with emit.loop(0, tile.height) as row:
         first, last = entries.span(tile.first_row + row)
         with emit.loop(0, layout.columns(node.shape[1]).panels) as panel:
             totals = [emit.variable(emit.value(0.0, frame.vector)) for _ in offsets]
             with emit.loop(first, last) as entry:
                 coming = b.at(entries.column((entry + ENTRIES_AHEAD).at_most(last - 1)), panel)
-                x, weights = (
-                    entries.value(entry).splat(layout.lanes),
-                    b.at(entries.column(entry), panel),
-                )
+                x = entries.value(entry).splat(layout.lanes)
+                weights = b.at(entries.column(entry), panel)
                 for offset, total in zip(offsets, totals, strict=True):
                     (coming + offset).prefetch()
                     total.store(x.multiply_add((weights + offset).load(layout.lanes), total.load()))
@@ -80,10 +76,8 @@ def _emit_rows(frame: Frame, node: Node, entries: Entries, tile: Tile) -> None:
 def _emit_block(frame: Frame, node: Node, entries: Entries, tile: Tile) -> None:
     """Emit one tile of X.T @ b."""
     emit, layout, offsets = frame.emit, frame.layout, _offsets(frame, node)
-    b, c = (
-        frame.view(layout.buffers[node.args[1]]),
-        frame.view(layout.buffers[node], tile.first_row),
-    )
+    b = frame.view(layout.buffers[node.args[1]])
+    c = frame.view(layout.buffers[node], tile.first_row)
     assert tile.panel is not None
     with emit.loop(0, tile.height) as row:
         for offset in offsets:

@@ -1,0 +1,64 @@
+"""From a model's settings and its encoded rows to the problem that `training` solves."""
+
+from typing import Any
+
+import numpy as np
+
+from ann_accel.backends import Backend
+from ann_accel.core.cost import Model
+from ann_accel.data.matrices import for_precision
+from ann_accel.data.targets import check_weights
+from ann_accel.estimators import preparation
+from ann_accel.estimators.supplies import InMemory, Streamed
+from ann_accel.training.examples import Examples
+from ann_accel.training.problem import Problem
+from ann_accel.training.ranks import Ranks
+
+
+class Posing:
+    """Takes the statistics on a fresh fit. Later, the weights depend on their staying put."""
+
+    def __init__(
+        self,
+        model: Any,
+        supply: InMemory | Streamed,
+        order: Any,
+        ranks: Ranks,
+        dtype: np.dtype[Any],
+        fresh: bool,
+        partial: bool,
+    ) -> None:
+        self._model, self._supply, self._ranks, self._dtype = model, supply, ranks, dtype
+        self.is_whole = isinstance(supply, InMemory) and ranks.size == 1
+        self.notes: list[Warning] = []
+        training = preparation.Training(supply.training_parts(order), ranks, supply.sampling)
+        if fresh:
+            model._standardized = model.standardize
+            names = getattr(model, "feature_names_in_", range(supply.encoded.X.shape[1]))
+            if empty := [names[column] for column in preparation.learn_inputs(model, training)]:
+                text = f"The columns {empty} have no value in any training row, so they are ignored"
+                self.notes.append(UserWarning(f"{text}."))
+        elif model.standardize != getattr(model, "_standardized", False):
+            raise ValueError(
+                "Training cannot carry on with another value of standardize. To start again, call "
+                "fit with warm_start=False."
+            )
+        self._adjust = model._adjustment(training, supply.targets.loss, fresh, partial)
+
+    def ready(self, encoded: Examples) -> Examples:
+        """Return rows as steps take them."""
+        ready = preparation.with_statistics(self._model, self._adjust(encoded), self._dtype)
+        weight = ready.weight
+        if weight is not None:
+            weight = for_precision(weight, self._dtype, "sample_weight")
+        return ready._replace(y=for_precision(ready.y, self._dtype, "y"), weight=weight)
+
+    def problem(self, backend: Backend, copies: int = 1) -> Problem:
+        model, loss = self._model, self._supply.targets.loss
+        examples = self.ready(self._supply.encoded)
+        if self.is_whole:
+            check_weights(examples.weight, self._dtype)
+        kind = Model(model._wiring(), loss, capped=True, drops_out=model.dropout > 0)
+        setting = float(getattr(model, *loss.setting)) if loss.setting else 0.0
+        alpha, dropout = float(model.alpha), float(model.dropout)
+        return Problem(kind, examples, backend, alpha, setting, dropout, self._ranks, copies)
