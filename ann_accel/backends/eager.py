@@ -94,7 +94,8 @@ class EagerRunner:
         return xp, [self._taken(array, indices[stepwise]) for array, stepwise in pairs]
 
     def _taken(self, array: Any, rows: Any) -> Any:
-        array = self._library.take(array, rows)
+        if not (isinstance(rows, slice) and rows == slice(0, array.shape[0])):
+            array = self._library.take(array, rows)
         return array if array.dtype == self._dtype else self._library.xp.astype(array, self._dtype)
 
     def steps_done(self) -> int:

@@ -98,6 +98,14 @@ class NativeRunner:
     def __init__(self, library: Library, job: SerialJob) -> None:
         self._library, self._function = library, job.function
         self._data = [library.upload(array) for array in job.data]
+        self._n_rows = min(array.shape[0] for array in self._data)
+        self._sources = tuple(Source.of(array)._replace(width=0) for array in self._data)
+        self._data_words: list[int] = []
+        for array in self._data:
+            if hasattr(array, "indptr"):
+                self._data_words += map(self._address, (array.data, array.indptr, array.indices))
+            else:
+                self._data_words += self._address(array), *array.strides
 
     def _vectors(self, units: int, sparse: bool) -> tuple[int, bool]:
         """Return a `Signature`'s lanes and by_column."""
@@ -139,22 +147,15 @@ class NativeRunner:
 
     def run(self, rows: NDArray[np.int64], scalars: Floats) -> None:
         rows, scalars = np.ascontiguousarray(rows, np.int64), np.ascontiguousarray(scalars, float)
-        n_rows = min(array.shape[0] for array in self._data)
-        if rows.view(np.uint64).max() >= n_rows or len(rows) != len(scalars):
+        if rows.view(np.uint64).max() >= self._n_rows or len(rows) != len(scalars):
             raise IndexError("The steps do not fit the job's data.")
         self._in_use = [*map(self._library.upload, (rows, scalars)), self._wide, self._narrow]
         groups, n_narrow, _ = self._narrow.shape
         addresses = map(self._address, self._in_use)
-        table = [*Table._make((len(rows), *addresses, groups, self._shape[2], *self._strides))]
-        for array in self._data:
-            if hasattr(array, "indptr"):
-                table += map(self._address, (array.data, array.indptr, array.indices))
-            else:
-                table += self._address(array), *array.strides
+        table = Table._make((len(rows), *addresses, groups, self._shape[2], *self._strides))
         shapes = Shapes(self._shape[0], n_narrow, len(self._data), scalars.shape[1])
-        sources = tuple(Source.of(array)._replace(width=0) for array in self._data)
-        signature = Signature(self._function, shapes, sources, self._lanes, self._by_column)
-        self._call(signature, np.array(table, np.int64))
+        signature = Signature(self._function, shapes, self._sources, self._lanes, self._by_column)
+        self._call(signature, np.array([*table, *self._data_words], np.int64))
 
 
 @contextmanager

@@ -13,7 +13,7 @@ class Dense(NamedTuple):
 
 
 def dense_layers(parameters: Sequence[Array]) -> list[Dense]:
-    return [Dense(*pair) for pair in zip(parameters[::2], parameters[1::2], strict=True)]
+    return list(map(Dense, parameters[::2], parameters[1::2]))
 
 
 def dense_initial(uniform: Callable[..., Array], fan_in: int, fan_out: int, gain: float) -> Dense:

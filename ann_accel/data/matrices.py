@@ -190,8 +190,8 @@ def _is_sound(csr: Any) -> bool:
         and indptr[0] == 0
         and indptr[-1] == len(indices) == len(data) > 0
         and (indptr[:-1] <= indptr[1:]).all()
-        and indices.min() >= 0
-        and indices.max() < csr.shape[1]
+        and csr.shape[1] <= 2**31
+        and indices.view(f"u{indices.itemsize}").max() < csr.shape[1]  # A negative one is larger.
     )
 
 

@@ -31,7 +31,7 @@ from ann_accel.estimators.metrics import accuracy
 from ann_accel.estimators.parameters import CONSTRAINTS
 from ann_accel.estimators.saving import saveable
 from ann_accel.training import passes
-from ann_accel.training.epochs import Settings, Watcher
+from ann_accel.training.epochs import Settings
 from ann_accel.training.examples import Examples
 from ann_accel.training.online import Online, Penalties, Start, narrowed, used_columns
 from ann_accel.training.order import Continuation, RowOrder
@@ -42,17 +42,13 @@ from ann_accel.training.split import Rows, Split
 # Mistakes on this share of the rows bring a warning. No line does better on XOR.
 INSEPARABLE_SHARE = 0.25
 FEW_MISTAKES = 10
+FEW_WEIGHTS = 20_000  # Reading them all is quicker than picking those of a sparse row.
 
 _LINEAR = Multilayer(ACTIVATIONS["identity"])
 _SHARED = (
     *("alpha", "max_iter", "shuffle", "verbose", "random_state", "warm_start"),
     *("early_stopping", "n_iter_no_change", "backend", "jit", "n_threads", "max_memory"),
 )
-
-
-class _Printing(Watcher):
-    def report(self, line: str) -> None:
-        print(line)
 
 
 @saveable
@@ -213,8 +209,8 @@ class Perceptron(ClassifierMixin, BaseModel):
         patience = math.inf if self.tol is None else self.n_iter_no_change - 1
         epochs = 1 if partial else int(self.max_iter)
         settings = Settings(epochs, self.shuffle and X.shape[0] > 1, float(self.tol or 0), patience)
-        watcher = _Printing() if self.verbose else Watcher()
-        learner = Online(backend, examples, first, self._penalties(), settings, watcher, score)
+        penalties, verbose = self._penalties(), bool(self.verbose)
+        learner = Online(backend, examples, first, penalties, settings, verbose, score)
         cut_short = learner.run(order)
 
         self.mistakes_, (weights, bias) = np.array(learner.mistakes), learner.weights()
@@ -295,9 +291,10 @@ class Perceptron(ClassifierMixin, BaseModel):
                 f"coef_ and intercept_ have the shapes {np.shape(coef)} and {bias.shape}, which do "
                 f"not fit {matrix.shape[1]} features and {len(self.classes_)} classes."
             )
-        if used := used_columns(matrix):
+        if units * matrix.shape[1] > FEW_WEIGHTS and (used := used_columns(matrix)):
             coef, matrix = coef[:, np.append(used[0], np.intp(0))], used[1]
-        dtype = float_dtype(np.result_type(matrix.dtype, (coef := _dense(coef)).dtype))
+        coef = _dense(coef)
+        dtype = float_dtype(np.result_type(matrix.dtype, coef.dtype))
         parameters = [np.asarray(coef.T, dtype), np.asarray(bias, dtype)]
         function, inputs = (
             Predict(_LINEAR, readout),

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
+from itertools import chain
 from numbers import Integral
 from typing import Any
 
@@ -22,6 +23,15 @@ from ann_accel.estimators.parameters import NetworkParameters
 from ann_accel.training import passes
 from ann_accel.training.examples import Examples
 from ann_accel.training.problem import Parameters
+
+
+@lru_cache(256)
+def _layer_sizes(wiring: Wiring, shapes: tuple[tuple[int, ...], ...], depth: int) -> list[int]:
+    """Return the units in each layer of such a network, or none if the shapes do not make one."""
+    if not (shapes and shapes[0]):
+        return []
+    sizes = [shapes[0][0], *map(math.prod, shapes[1 : 2 * depth : 2])]
+    return sizes if list(shapes) == wiring.shapes(sizes) else []
 
 
 class Predicting(NetworkParameters):
@@ -165,18 +175,16 @@ class Predicting(NetworkParameters):
         self.__dict__.update(coefs_=parameters[::2], intercepts_=parameters[1::2])
 
     def _listed_parameters(self) -> list[Any]:
-        return [
-            array for pair in zip(self.coefs_, self.intercepts_, strict=False) for array in pair
-        ]
+        return [*chain.from_iterable(zip(self.coefs_, self.intercepts_, strict=False))]
 
     def _parameters(self, dtype: np.dtype[Any], sizes: list[int] | None = None) -> Parameters:
         """Return the current weights, which users may have edited, after checking their shapes."""
         parameters = [np.asarray(array, dtype) for array in self._listed_parameters()]
-        shapes = [array.shape for array in parameters]
-        own = [len(self.coefs_[0]), *map(np.size, self.intercepts_)]
-        ends = (getattr(self, "n_features_in_", own[0]), getattr(self, "n_outputs_", own[-1]))
-        whole = shapes == self._wiring().shapes(own) and len(self.coefs_) == len(self.intercepts_)
-        if not whole or ends != (own[0], own[-1]):
+        shapes, depth = [array.shape for array in parameters], len(self.coefs_)
+        own = _layer_sizes(self._wiring(), tuple(shapes), depth)
+        ends = (getattr(self, "n_features_in_", None), getattr(self, "n_outputs_", None))
+        whole = own and depth == len(self.intercepts_)
+        if not (whole and ends[0] in (None, own[0]) and ends[1] in (None, own[-1])):
             raise ValueError(
                 f"coefs_ and intercepts_ have the shapes {shapes}, which do not make this kind of "
                 f"network from {ends[0]} features to {ends[1]} outputs."

@@ -16,7 +16,8 @@ from ann_accel.data.resident import take, to_host
 from ann_accel.training.split import Rows
 
 CACHED_BYTES = 1 << 20  # A second pass over so few costs little.
-SPREAD_COLUMNS = 16  # Up to so many for each entry, a dense product with the zeros is the faster.
+# Up to so many columns for each entry, a dense product with the zeros is the faster.
+SPREAD_IN_TRAINING, SPREAD_IN_PREDICTION = 16, 3
 
 
 class Examples(NamedTuple):
@@ -42,8 +43,8 @@ class Examples(NamedTuple):
     @property
     def stays_sparse(self) -> bool:
         """Whether compiled code should multiply by X entry by entry. It cannot centre it so."""
-        X = self.X
-        wide = scipy.sparse.issparse(X) and X.shape[1] > SPREAD_COLUMNS * (X.nnz / X.shape[0] + 4)
+        X, spread = self.X, SPREAD_IN_PREDICTION if self.y is None else SPREAD_IN_TRAINING
+        wide = scipy.sparse.issparse(X) and X.shape[1] > spread * (X.nnz / X.shape[0] + 4)
         return wide and not self.statistics
 
     def checked_by(self, check: Callable[[], None]) -> "Examples":

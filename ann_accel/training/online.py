@@ -44,8 +44,12 @@ def used_columns(X: Any) -> tuple[Any, Any] | None:
     """If X is sparse and most columns are empty, return the others, and X with those plus one."""
     if not (hasattr(X, "nnz") and X.nnz < X.shape[1]):
         return None
-    columns, indices = np.unique(X.indices[: X.nnz], return_inverse=True)
-    return columns, type(X)((X.data[: X.nnz], indices, X.indptr), (X.shape[0], len(columns) + 1))
+    indices, is_used = X.indices[: X.nnz], np.zeros(X.shape[1], bool)
+    is_used[indices] = True
+    columns, numbers = np.flatnonzero(is_used), np.empty(X.shape[1], indices.dtype)
+    numbers[columns] = np.arange(len(columns))
+    parts = X.data[: X.nnz], numbers.take(indices), X.indptr
+    return columns, type(X)(parts, (X.shape[0], len(columns) + 1))
 
 
 def narrowed(weights: NDArray[Any], columns: Any) -> tuple[Floats, Callable[[Floats], Any]]:
@@ -74,11 +78,11 @@ class Online:
         start: Start,
         penalties: Penalties,
         settings: Settings,
-        watcher: Watcher,
+        verbose: bool,
         score: Callable[[Parameters], Floats] | None = None,
     ) -> None:
         self._backend, self._examples, self._penalties = backend, examples, penalties
-        self._settings, self._watcher, self._score = settings, watcher, score
+        self._settings, self._verbose, self._score = settings, verbose, score
         n = len(start.bias)
         self._wide = np.zeros((1 + (penalties.l1 > 0), *start.weights.shape))
         self._wide[0], self._narrow = start.weights, np.zeros((len(Units._fields), n, 1))
@@ -97,7 +101,7 @@ class Online:
         job = SerialJob(Learn(self._penalized), self._examples.data)
         self._order = order
         with self._backend.serial_loader()(job) as self._runner:
-            return run_epochs(self, self._settings, self._watcher) is not None
+            return run_epochs(self, self._settings, Watcher()) is not None
 
     def shuffle(self) -> None:
         self._order.shuffle(self._backend.shuffler(self._backend.compiles(would_pay=True)))
@@ -152,18 +156,17 @@ class Online:
     def review(self) -> bool:
         units, active = Units(*self._narrow[..., 0]), self._active
         self.mistakes.append(units.mistakes.astype(np.int64))
-        if not all_finite([*self.weights(), units.cost]):
+        if not all_finite([self._wide[0], units.bias, units.cost]):
             raise ValueError(
                 f"Floating-point under-/overflow occurred at epoch #{len(self.mistakes)}. "
                 "Scale the inputs, or lower eta0."
             )
         costs = units.cost / self._n_rows
         scores = self._score(self.weights()) if self._score else -costs
-        self._watcher.report(
-            f"Epoch {len(self.mistakes)}: {self.mistakes[-1].sum()} mistakes, "
-            f"objective = {costs.mean():.6f}"
-            + (f", validation score = {scores.mean():.6f}" if self._score else "")
-        )
+        if self._verbose:
+            line = f"{self.mistakes[-1].sum()} mistakes, objective = {costs.mean():.6f}"
+            validation = f", validation score = {scores.mean():.6f}" if self._score else ""
+            print(f"Epoch {len(self.mistakes)}: {line}{validation}")
         self._stale, self._reference = tally(
             self._stale, self._reference, scores, self._settings.tol
         )

@@ -13,7 +13,13 @@ from ann_accel.data.matrices import is_surely_finite
 from ann_accel.training.batches import consecutive, table
 from ann_accel.training.examples import Examples
 from ann_accel.training.problem import Parameters, Problem, zeros_like
-from ann_accel.training.sizing import PREDICTING, TRAINING, is_trifling, size_job
+from ann_accel.training.sizing import (
+    PREDICTING,
+    TRAINING,
+    is_trifling,
+    predictions_to_come,
+    size_job,
+)
 from ann_accel.training.split import Rows
 
 
@@ -40,7 +46,8 @@ def predict(
         return eager.call(examples.job(function, parameters, 0, examples.n_rows))
     n_rows = examples.n_rows if rows is None else len(rows)
     earlier_rows = trained_rows * TRAINING.products
-    sizing = size_job(backend, PREDICTING, parameters, examples, n_rows, earlier_rows)
+    total_rows = predictions_to_come(examples) if rows is None else n_rows
+    sizing = size_job(backend, PREDICTING, parameters, examples, total_rows, earlier_rows)
     job = examples.job(function, parameters, 0, sizing.step_rows)
     # Compiled code checks each row while it is in the cache, and so reads X only once.
     if guards := bool(examples.check) and sizing.compiled and backend.name == "cpu":

@@ -33,6 +33,7 @@ UPDATE_MULTIPLY_ADDS = 16  # in the forward pass, that take as long as updating 
 STEPS_IN_A_BLOCK = 2  # of the largest size: the work between two looks at the clock
 EAGER_CHUNK_BYTES = 192 << 10  # in one temporary array; larger ones miss the cache
 EAGER_CHUNK_ROWS = 16_384
+BULK_ROWS, BULK_CALLS = 250_000, 20
 TELLING_EPOCHS = 10  # Fewer say little about how a fit will go on.
 
 # Seconds, for four-byte numbers, fitted to timings of random networks on two current cores. Only
@@ -146,6 +147,13 @@ def _step_rows(limits: Limits, work: _Work, examples: Examples, timely: int, spr
         return min(rows, limits.rows)
     longest_first = -np.sort(examples.bounds[:-1] - examples.bounds[1:])[: limits.rows]
     return max(int(longest_first.cumsum().searchsorted(rows, "right")), 1)
+
+
+def predictions_to_come(examples: Examples) -> int:
+    """Guess the rows that a model will be asked about. A bulk call is seldom the only one."""
+    X = examples.X
+    is_bulk = X.shape[0] >= BULK_ROWS or X.size * X.dtype.itemsize > UNCACHED_BYTES
+    return examples.n_rows * (BULK_CALLS if is_bulk else 1)
 
 
 def size_job(

@@ -40,7 +40,8 @@ def test_wide_sparse_data_stays_sparse():
     X = scipy.sparse.eye_array(100_000, format="csr")
     assert sized([100_000, 100, 2], 100_000, 100, X=X, batch_size=200) == (True, 200)
     assert Examples(X).stays_sparse
-    assert not Examples(X[:, :20]).stays_sparse
+    assert not Examples(X[:, :20], X).stays_sparse
+    assert Examples(X[:, :20]).stays_sparse  # In prediction it pays much sooner.
 
 
 @pytest.mark.parametrize("jit", [False, True])

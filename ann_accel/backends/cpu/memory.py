@@ -1,6 +1,7 @@
 """A job's buffers: one allocation for most of them, and the state's way in and out."""
 
 from collections import deque
+from collections.abc import Hashable
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from ann_accel.backends.compiled import CACHED_PROGRAMS, ceil_divide
 from ann_accel.backends.cpu.layout import LINE_BYTES, Buffer
 from ann_accel.backends.cpu.program import Program
+from ann_accel.plan.graph import Node, Shape
 
 PAGE_BYTES = 4096
 OWN_BYTES = 16 << 20  # A larger buffer has its own allocation, which can be freed before the rest.
@@ -20,14 +22,21 @@ SPARE_BYTES = 32 << 20
 _spare: deque[NDArray[np.uint8]] = deque(maxlen=1)
 
 
+class _Place(NamedTuple):
+    """Where a state matrix lies: a block for its full panels, and one for the columns left over."""
+
+    shape: Shape
+    blocks: list[tuple[slice, tuple[int, ...], int, tuple[int, ...]]]  # columns, then as in NumPy
+
+
 class _Arena(NamedTuple):
     """In bytes. The shared buffers come first, and then each worker's private ones."""
 
     size: int
-    offsets: dict[Buffer, int]  # of the shared buffers
+    state: list[_Place]
     slots: NDArray[np.int64]  # of all buffers, in a worker's table
     places: NDArray[np.int64]  # their offsets, for each worker
-    apart: list[Buffer]
+    apart: dict[Hashable, Buffer]
 
 
 def allocate(size: int) -> NDArray[np.uint8]:
@@ -37,6 +46,21 @@ def allocate(size: int) -> NDArray[np.uint8]:
             return spare
     memory = np.empty(size + PAGE_BYTES, np.uint8)
     return memory[-memory.ctypes.data % PAGE_BYTES :]
+
+
+def _place(buffer: Buffer, offset: int, itemsize: int) -> _Place:
+    assert isinstance(buffer.key, Node)
+    (height, width), panel_width = buffer.key.shape, buffer.columns.panel_width
+    full, rest = divmod(width, panel_width)
+    row = panel_width * itemsize
+    panel, place = buffer.height * row, _Place((height, width), [])
+    if full:
+        shape = height, full, panel_width
+        place.blocks.append((slice(width - rest), shape, offset, (row, panel, itemsize)))
+    if rest:
+        start = offset + full * panel
+        place.blocks.append((slice(width - rest, None), (height, rest), start, (row, itemsize)))
+    return place
 
 
 @lru_cache(CACHED_PROGRAMS)
@@ -55,7 +79,14 @@ def _arena(program: Program, heights: tuple[tuple[int, int], ...], workers: int)
     bases = np.outer(shared + private * np.arange(workers), [buffer.private for buffer in used])
     slots = np.array([program.slots[buffer] for buffer in used])
     places = bases + [offsets[buffer] for buffer in used]
-    return _Arena(shared + workers * private, offsets, slots, places, apart)
+    state = [program.layout.buffers[node] for node in program.layout.plan.state]
+    return _Arena(
+        shared + workers * private,
+        [_place(buffer, offsets.get(buffer, 0), itemsize) for buffer in state],
+        slots,
+        places,
+        {state.index(buffer) if buffer in state else buffer: buffer for buffer in apart},
+    )
 
 
 class Memory:
@@ -64,32 +95,23 @@ class Memory:
     def __init__(
         self, program: Program, heights: dict[int, int], tables: NDArray[np.int64]
     ) -> None:
-        self._layout = layout = program.layout
-        arena = _arena(program, tuple(heights.items()), len(tables))
-        self._offsets, self._bytes = arena.offsets, allocate(arena.size)
+        arena, layout = _arena(program, tuple(heights.items()), len(tables)), program.layout
+        self._dtype, self._places, self._bytes = layout.dtype, arena.state, allocate(arena.size)
         tables[:, arena.slots] = arena.places + self._bytes.ctypes.data
-        self._apart = {b: allocate(b.size({}) * layout.dtype.itemsize) for b in arena.apart}
-        for buffer in self._apart.keys() & program.slots.keys():
-            tables[:, program.slots[buffer]] = self._apart[buffer].ctypes.data
+        self._apart: dict[Any, NDArray[np.uint8]] = {}  # by the state's number, if it is state
+        for key, buffer in arena.apart.items():
+            self._apart[key] = allocate(buffer.size({}) * layout.dtype.itemsize)
+            if buffer in program.slots:
+                tables[:, program.slots[buffer]] = self._apart[key].ctypes.data
 
     def parts(self, index: int, array: NDArray[Any]) -> list[tuple[NDArray[Any], NDArray[Any]]]:
         """Pair views of a state's buffer with the views of a plain array that they stand for."""
-        node, dtype = self._layout.plan.state[index], self._layout.dtype
-        buffer, (height, width) = self._layout.buffers[node], node.shape
-        offset = self._offsets.get(buffer)
-        memory, offset = (self._apart[buffer], 0) if offset is None else (self._bytes, offset)
-        panel_width = buffer.columns.panel_width
-        row = panel_width * dtype.itemsize
-        strides = row, buffer.height * row, dtype.itemsize
-        (full, rest), matrix, parts = divmod(width, panel_width), array.reshape(node.shape), []
-        if full:
-            stored = np.ndarray((height, full, panel_width), dtype, memory, offset, strides)
-            parts.append((stored, matrix[:, : width - rest].reshape(stored.shape)))
-        if rest:
-            start = offset + full * strides[1]
-            stored = np.ndarray((height, rest), dtype, memory, start, strides[::2])
-            parts.append((stored, matrix[:, width - rest :]))
-        return parts
+        memory, place = self._apart.get(index, self._bytes), self._places[index]
+        matrix, dtype = array.reshape(place.shape), self._dtype
+        return [
+            (np.ndarray(shape, dtype, memory, offset, strides), matrix[:, columns].reshape(shape))
+            for columns, shape, offset, strides in place.blocks
+        ]
 
     def release(self) -> None:
         """Give up the buffers, which no thread may use any more."""
@@ -98,5 +120,4 @@ class Memory:
         del self._bytes, self._apart
 
     def free(self, index: int) -> None:
-        if self._apart:
-            self._apart.pop(self._layout.buffers[self._layout.plan.state[index]], None)
+        self._apart.pop(index, None)

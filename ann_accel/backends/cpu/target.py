@@ -18,6 +18,11 @@ llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
 
 
+@cache
+def _listed(features: str) -> frozenset[str]:
+    return frozenset(features.split(","))
+
+
 class Target(NamedTuple):
     triple: str
     cpu: str
@@ -40,7 +45,7 @@ class Target(NamedTuple):
         return self._has("avx512bf16")
 
     def _has(self, feature: str) -> bool:
-        return f"+{feature}," in f"{self.features},"
+        return f"+{feature}" in _listed(self.features)
 
     def machine(self) -> Any:
         return llvm.Target.from_triple(self.triple).create_target_machine(
