@@ -41,7 +41,7 @@ def accuracy(parts: Parts) -> float:
         ((y, predicted, weight),) = first
         y = natural(y)
         if weight is None and _are_alike(y, predicted):  # scikit-learn's checks would sort both.
-            return np.count_nonzero(y == predicted) / len(y)
+            return int(np.count_nonzero(y == predicted)) / len(y)
         return accuracy_score(y, predicted, sample_weight=weight)
     right = total = 0.0
     for part in _weighed(chain(first, parts)):

@@ -7,11 +7,7 @@ A number that has no neighbour is paired with zero.
 
 import numpy as np
 
-from ann_accel.backends.cpu.values import (
-    FLOAT,
-    Type,
-    Value,
-)
+from ann_accel.backends.cpu.values import FLOAT, Type, Value
 
 LANES = 16
 PAIR_OF_ONES = float(np.uint32(0x3F803F80).view(np.float32))

@@ -9,13 +9,7 @@ from ann_accel.backends.cpu import bfloat16
 from ann_accel.backends.cpu.emit import Function, Module
 from ann_accel.backends.cpu.frame import Frame, Tile, View
 from ann_accel.backends.cpu.layout import Columns
-from ann_accel.backends.cpu.values import (
-    INT,
-    POINTER,
-    Index,
-    Pointer,
-    type_of,
-)
+from ann_accel.backends.cpu.values import INT, POINTER, Index, Pointer, type_of
 from ann_accel.plan.graph import Node
 
 

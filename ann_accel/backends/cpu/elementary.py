@@ -11,12 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ann_accel.backends.cpu.values import (
-    DOUBLE,
-    INT,
-    INT32,
-    Value,
-)
+from ann_accel.backends.cpu.values import DOUBLE, INT, INT32, Value
 
 # log(2) in two parts. The first is so short that its product with an exponent is exact.
 _LOG2_HIGH, _LOG2_LOW = 355 / 512, -2.1219444005469057e-4

@@ -21,8 +21,9 @@ PANEL_BYTES = 256  # four of the widest vectors, which is the width of a registe
 # Tile heights are multiples of a register tile's six rows, where that is possible.
 SMALL_ROW_TILE = 24  # keeps a narrow network's activations in the first-level cache
 LARGE_ROW_TILE = 96  # pays for streaming weights that the second-level cache cannot hold
+HUGE_ROW_TILE = 264  # gains 2% more where they are many, and the rows are not too wide
 SHARD_ROW_TILE = 144  # pays for adding to the shard's sums
-CACHED_WEIGHT_BYTES = 256 << 10
+CACHED_WEIGHT_BYTES, DISTANT_WEIGHT_BYTES = 256 << 10, 4 << 20
 SMALL_BLOCK, LARGE_BLOCK = 16, 48  # whole vectors, for the transposed copies
 SMALL_MATRIX_HEIGHT = 256  # up to here, small blocks share the work out more evenly
 SPARSE_DEPTH = 200  # a guess: the dense columns that cost as much as a sparse row
@@ -85,8 +86,11 @@ class Layout:
         self._panel_vectors = PANEL_BYTES // vector_bytes
         products = [node for node in plan.nodes if node.op in PRODUCTS]
         weights = {node.args[1] for node in products if node.shape[0] < 0}
-        cached = sum(math.prod(w.shape) for w in weights) * dtype.itemsize <= CACHED_WEIGHT_BYTES
+        weight_bytes = sum(math.prod(node.shape) for node in weights) * dtype.itemsize
+        cached = weight_bytes <= CACHED_WEIGHT_BYTES
         self.row_tile = SHARD_ROW_TILE if shards else SMALL_ROW_TILE if cached else LARGE_ROW_TILE
+        if weight_bytes > DISTANT_WEIGHT_BYTES and max(max(w.shape) for w in weights) <= 1024:
+            self.row_tile = HUGE_ROW_TILE
         self._by_panel = {node.args[-1] for node in products}
         self._by_panel -= {node.args[0] for node in products if node.detail == "aTb"}
         # Whether dense products take bfloat16. In a small network the rounding would cost more.

@@ -8,13 +8,7 @@ from typing import NamedTuple
 
 from ann_accel.backends.cpu import elementary
 from ann_accel.backends.cpu.frame import Frame, Tile
-from ann_accel.backends.cpu.values import (
-    DOUBLE,
-    INT32,
-    Index,
-    Pointer,
-    Value,
-)
+from ann_accel.backends.cpu.values import DOUBLE, INT32, Index, Pointer, Value
 from ann_accel.plan.graph import COPIES, COUNTERS, MASKS, ROW_REDUCTIONS, Node
 from ann_accel.plan.schedule import Kernel
 

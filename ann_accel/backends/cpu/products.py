@@ -10,14 +10,7 @@ from ann_accel.backends.cpu import bfloat16, copies
 from ann_accel.backends.cpu.emit import Function, Module
 from ann_accel.backends.cpu.frame import Frame, Tile, View
 from ann_accel.backends.cpu.layout import Columns
-from ann_accel.backends.cpu.values import (
-    INT,
-    POINTER,
-    Index,
-    Pointer,
-    Value,
-    type_of,
-)
+from ann_accel.backends.cpu.values import INT, POINTER, Index, Pointer, Value, type_of
 from ann_accel.plan.graph import Node
 
 # Rows of the right operand in one pass: a panel this deep stays in the second-level cache.

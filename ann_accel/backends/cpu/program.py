@@ -15,12 +15,7 @@ from ann_accel.backends.cpu.layout import Layout
 from ann_accel.backends.cpu.loops import Loop
 from ann_accel.backends.cpu.products import emit_product
 from ann_accel.backends.cpu.target import LOCK, MachineCode, Target
-from ann_accel.backends.cpu.values import (
-    INT,
-    INT32,
-    POINTER,
-    Index,
-)
+from ann_accel.backends.cpu.values import INT, INT32, POINTER, Index
 from ann_accel.plan.schedule import Group, Kernel, sweeps
 
 _X86_FLUSH_BITS, _AARCH64_FLUSH_BIT = 0x8040, 1 << 24

@@ -16,16 +16,7 @@ from ann_accel.backends.cpu.layout import LINE_BYTES
 from ann_accel.backends.cpu.loops import SUM, across_lanes
 from ann_accel.backends.cpu.target import MachineCode, Target, host
 from ann_accel.backends.cpu.transfers import converted
-from ann_accel.backends.cpu.values import (
-    BYTE,
-    DOUBLE,
-    INT,
-    POINTER,
-    Pointer,
-    Type,
-    Value,
-    type_of,
-)
+from ann_accel.backends.cpu.values import BYTE, DOUBLE, INT, POINTER, Pointer, Type, Value, type_of
 from ann_accel.backends.serial import NativeRunner, Signature, Table
 from ann_accel.plan import serial
 from ann_accel.plan.graph import Node

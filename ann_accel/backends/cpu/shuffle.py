@@ -13,13 +13,7 @@ from numpy.typing import NDArray
 
 from ann_accel.backends.cpu.emit import Function, Module, routine_address
 from ann_accel.backends.cpu.target import host
-from ann_accel.backends.cpu.values import (
-    FLAG,
-    INT,
-    INT32,
-    POINTER,
-    Pointer,
-)
+from ann_accel.backends.cpu.values import FLAG, INT, INT32, POINTER, Pointer
 
 FEWEST_ROWS = 20_000  # Shorter orders would not repay the set-up.
 MOST_ROWS = 2**32  # NumPy takes 64-bit draws for longer ones.

@@ -6,12 +6,7 @@ from typing import NamedTuple
 from ann_accel.backends.compiled import Source
 from ann_accel.backends.cpu.frame import Frame, Tile
 from ann_accel.backends.cpu.transfers import Entries
-from ann_accel.backends.cpu.values import (
-    INT,
-    Index,
-    Pointer,
-    Value,
-)
+from ann_accel.backends.cpu.values import INT, Index, Pointer, Value
 from ann_accel.plan.graph import Node
 
 LINK_WORDS = 3  # for each of a batch's entries: the next link, the entry's number, its batch row

@@ -16,15 +16,7 @@ from numpy.typing import NDArray
 
 from ann_accel.backends.cpu.emit import Function, Module, routine_address
 from ann_accel.backends.cpu.target import Target, host
-from ann_accel.backends.cpu.values import (
-    INT,
-    INT32,
-    POINTER,
-    VOID,
-    Index,
-    Pointer,
-    Value,
-)
+from ann_accel.backends.cpu.values import INT, INT32, POINTER, VOID, Index, Pointer, Value
 
 # About 50 microseconds, which is what it costs to sleep and be woken.
 SPINS = 3000

@@ -11,14 +11,7 @@ from ann_accel.backends.cpu import copies
 from ann_accel.backends.cpu.emit import Function
 from ann_accel.backends.cpu.frame import Frame, Tile
 from ann_accel.backends.cpu.layout import LINE_BYTES, Columns
-from ann_accel.backends.cpu.values import (
-    BYTE,
-    INT,
-    Index,
-    Type,
-    Value,
-    type_of,
-)
+from ann_accel.backends.cpu.values import BYTE, INT, Index, Type, Value, type_of
 from ann_accel.plan.graph import Node
 
 PREFETCHED_BYTES = 512  # of each row of the next tile; the processor follows longer rows itself

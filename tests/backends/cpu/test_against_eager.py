@@ -56,3 +56,17 @@ def test_results_survive_a_change_of_threads_at_every_step(monkeypatch):
         staffing.Staffing, "report", lambda s, *_: setattr(s, "threads", s.threads % 3 + 1)
     )
     np.testing.assert_equal(results(runner.load(None, job), steps), expected)
+
+
+def test_weights_that_take_the_tallest_tiles(poisoned):
+    assert_matches_eager(*random_case(0, [700, 800, 3], 601, "d"))
+
+
+@pytest.mark.parametrize("dtype", "fd")
+@pytest.mark.parametrize(("batch", "width"), [(3, 40), (16, 16), (17, 33), (100, 130), (57, 7)])
+@pytest.mark.parametrize("columns", [slice(None), slice(None, None, -1)])
+def test_consecutive_rows_of_column_major_data(poisoned, target, dtype, batch, width, columns):
+    job, steps = random_case(3, [width, 9, 2], batch, dtype)
+    X = np.random.default_rng(0).normal(size=job.data[0].shape)
+    X = np.asfortranarray(X, dtype)[:, columns]
+    assert_matches_eager(job._replace(data=[X]), steps._replace(order=None))

@@ -91,3 +91,21 @@ def test_the_code_compiles_for_aarch64(dtype, shards):
     module.routine(shuffle._shuffle)
     listing = target.machine().emit_assembly(llvm.parse_assembly(str(module)))
     assert all(word in listing for word in ("fmla", "FPCR", "isb", "clz"))
+
+
+def test_a_short_job_starts_no_thread(monkeypatch):
+    monkeypatch.setattr(runner, "most_threads", lambda *_: 3)
+    monkeypatch.setattr(runner, "TEAM_WORK", 10**9)
+    before = threading.active_count()
+    with runner.load(None, JOB) as running:
+        running.run(STEPS)
+        assert threading.active_count() == before
+
+
+def test_jobs_that_overlap_never_share_the_spare_memory():
+    ones = JOB._replace(state=[np.ones(shape) for shape in SHAPES])
+    with runner.load(None, JOB):
+        pass
+    with runner.load(None, JOB) as first, runner.load(None, ones) as second:
+        np.testing.assert_equal(first.read(slice(None)), JOB.state)
+        np.testing.assert_equal(second.read(slice(None)), ones.state)

@@ -1,0 +1,96 @@
+"""The quick ways through a call refuse and answer as the plain ways do."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+from sklearn.metrics import accuracy_score
+
+from ann_accel import MLPClassifier, MLPRegressor, Perceptron
+from ann_accel.core.steps import Guarded
+from ann_accel.training import examples, sizing
+
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+X = np.random.default_rng(0).normal(size=(700, 19))
+y = X[:, :3].argmax(axis=1)
+MODELS = {
+    "relu": lambda: MLPClassifier(max_iter=2),
+    "saturating": lambda: MLPRegressor(activation="tanh", max_iter=2, standardize=True),
+    "ensemble": lambda: MLPClassifier(max_iter=2, n_ensemble=2),
+    "perceptron": Perceptron,
+}
+
+
+@pytest.fixture(params=MODELS)
+def model(request, monkeypatch):
+    """It takes any input for one that is large enough to be checked during the prediction."""
+    monkeypatch.setattr(examples, "CACHED_BYTES", 0)
+    return MODELS[request.param]().fit(X, y)
+
+
+@pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize(("value", "word"), [(np.nan, "NaN"), (-np.inf, "infinity")])
+def test_a_late_check_names_the_same_cell(model, jit, order, value, word):
+    spoiled = np.array(X, order=order)
+    spoiled[699, 18] = value
+    with pytest.raises(ValueError, match=f"contains {word}, in column 18, row 699"):
+        model.set_params(jit=jit).predict(spoiled)
+
+
+def test_a_late_check_changes_no_answer(model, monkeypatch, loads):
+    late = model.set_params(jit=True).predict(X)
+    assert all(isinstance(load.job.function, Guarded) for load in loads)
+    monkeypatch.setattr(examples, "CACHED_BYTES", X.nbytes)
+    np.testing.assert_array_equal(model.predict(X), late)
+    assert not isinstance(loads[-1].job.function, Guarded)
+
+
+def test_finite_inputs_whose_sums_overflow_are_not_refused(model):
+    assert len(model.set_params(jit=True).predict(np.full((20, 19), 1e308))) == 20
+
+
+def test_a_bulk_prediction_is_compiled_sooner(monkeypatch, loads):
+    model, rows = Perceptron().fit(X, y), np.tile(X, (400, 1))
+    model.predict(rows)
+    monkeypatch.setattr(sizing, "BULK_CALLS", 1)
+    model.predict(rows)
+    assert [load.compiled for load in loads[-2:]] == [True, False]
+
+
+@pytest.mark.parametrize(("max_memory", "is_copied"), [(None, True), (X.nbytes - 1, False)])
+def test_a_frame_is_trained_on_by_rows_if_the_copy_fits(loads, max_memory, is_copied, distance):
+    model, expected = (
+        MLPClassifier(max_iter=2, random_state=0, max_memory=max_memory).fit(data, y)
+        for data in (pd.DataFrame(dict(enumerate(X.T))), X)
+    )
+    assert loads[0].job.data[0].flags.c_contiguous == is_copied
+    assert distance(model, expected) == 0
+
+
+def test_other_columns_are_still_refused():
+    frame = pd.DataFrame(X).add_prefix("x")
+    model = MLPClassifier(max_iter=1).fit(frame, y)
+    with pytest.raises(ValueError, match="same order"):
+        model.predict(frame.iloc[:, ::-1])
+    with pytest.warns(UserWarning, match="does not have valid feature names"):
+        model.predict(scipy.sparse.csr_array(X))
+
+
+@pytest.mark.parametrize("index", [-1, 19, np.iinfo(np.int32).min])
+def test_a_sparse_index_out_of_bounds_is_refused(index):
+    damaged = scipy.sparse.csr_array(X)
+    damaged.indices[-1] = index
+    with pytest.raises(ValueError, match="damaged sparse matrix"):
+        MLPClassifier(max_iter=1, jit=True).fit(damaged, y)
+
+
+@pytest.mark.parametrize(
+    "labels", [y, y > 0, y.astype(float), np.array(list("abc"))[y], pd.Series(list("abc"))[y]]
+)
+def test_the_score_is_scikit_learns(labels):
+    model = MLPClassifier(max_iter=3, random_state=0).fit(X, labels)
+    assert model.score(X, labels) == accuracy_score(labels, model.predict(X))
+    assert type(model.score(X, labels)) is float
+    with pytest.raises(ValueError, match="inconsistent"):
+        model.score(X, labels[:1])
