@@ -51,6 +51,7 @@ def main():
     parser.add_argument("--peers", nargs="+", choices=MODELS)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=1.3, help="that our fit should take")
+    parser.add_argument("--peer-precision", help="if it is not to be the same as ours")
     options = parser.parse_args()
     options.peers = options.peers or PEERS[options.device]
 
@@ -68,9 +69,11 @@ def main():
         work = workload(text, options.device)
         (X, y), rate = work.data(), product_rate(work.device, work.precision)
         work = work._replace(epochs=epochs_for(options.seconds, work, X, y))
-        calls = {n: partial(final_loss, n, work, X, y) for n in ("ann_accel", *options.peers)}
+        theirs = work._replace(precision=options.peer_precision or work.precision)
+        calls = {"ann_accel": partial(fit_ours, work, X, y)}
         for name in options.peers:  # Everyone compiles before the clock starts.
-            final_loss(name, work._replace(epochs=1), X, y)
+            calls[name] = partial(final_loss, name, theirs, X, y)
+            final_loss(name, theirs._replace(epochs=1), X, y)
         calls["ann_accel"]()
         seconds, losses = alternate(calls, options.rounds, settle=work.device == "cpu")
         ours, ratios = np.median(seconds["ann_accel"]), [speedup(seconds, p) for p in options.peers]

@@ -39,15 +39,18 @@ def main():
     )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--precision", default="float32", choices=["float32", "bfloat16"])
     options = parser.parse_args()
     X, X_test, y, y_test = fashion_mnist(options.fashion) if options.fashion else digits()
     name, epochs = ("Fashion-MNIST", 15) if options.fashion else ("Handwritten digits", 100)
-    print(f"{name}: {len(X):,} rows, hidden layers {LAYERS}, {epochs} epochs, float32")
+    print(f"{name}: {len(X):,} rows, hidden layers {LAYERS}, {epochs} epochs, {options.precision}")
 
     def fit(library):
         model = library.MLPClassifier(
             LAYERS, max_iter=epochs, n_iter_no_change=epochs, random_state=options.seed
         )
+        if library is ann_accel:
+            model.set_params(precision=options.precision)
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             return model.fit(X, y)
 

@@ -20,6 +20,7 @@ from timing import alternate
 
 SHARES = {"multilayer": 1, "perceptron": 1 / 4, "recurrent": 1 / 8, "tabular": 1 / 16}  # of cases
 SHORTEST_SECONDS = 0.02  # Shorter calls are repeated.
+LIBRARIES = ["ann_accel", "catboost", "jax", "onnxruntime", "pandas", "torch"]
 OURS, REFERENCE = "ann_accel", "scikit-learn"
 
 
@@ -71,7 +72,7 @@ def warm(calls, rounds):
     counts = {}
     for who, call in calls.items():
         seconds = timed(call)
-        counts[who] = math.ceil(SHORTEST_SECONDS / (seconds if seconds > 1 else timed(call)))
+        counts[who] = math.ceil(SHORTEST_SECONDS / (seconds if seconds > 0.2 else timed(call)))
     loops = {who: lambda who=who: repeated(calls[who], counts[who]) for who in calls}
     return {who: times / counts[who] for who, times in alternate(loops, rounds)[0].items()}
 
@@ -130,7 +131,7 @@ def main():
     parser.add_argument("--cold-rounds", type=int, default=1)
     options, cells = parser.parse_args(), []
     warnings.simplefilter("ignore")
-    multiprocessing.set_forkserver_preload(["sweep_calls", "sweep_cases", "torch_peer"])
+    multiprocessing.set_forkserver_preload(LIBRARIES)
     for kind in options.kinds:
         for number in range(math.ceil(options.cases * SHARES[kind])):
             random = np.random.default_rng([options.seed, list(KINDS).index(kind), number])

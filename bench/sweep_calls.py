@@ -14,19 +14,20 @@ import numpy as np
 import onnxruntime
 import pandas as pd
 import scipy.sparse
-import skl2onnx
 from jax_peer import JaxMLP
 from workloads import ALPHA, first_weights, plain
 
 import ann_accel
 
-NETWORK_ROWS, CHECKED_ROWS, CHECKED_ENTRIES = 5000, 10, 100
+NETWORK_ROWS, CHECKED_ROWS, CHECKED_ENTRIES = 5000, 10, 20
 
 
 class Onnx:
     """A scikit-learn network under ONNX Runtime, which computes in float32."""
 
     def __init__(self, model):
+        import skl2onnx  # Version 1.20 cannot be imported beside scikit-learn 1.10.
+
         example, options = np.zeros((1, model.n_features_in_), "f"), None
         if hasattr(model, "classes_"):
             options = {"zipmap": False}
@@ -133,7 +134,9 @@ def check_gradients(case, who, model, folder):
         return None
     network, peer, weights, (X, y, Y) = _textbook(case, CHECKED_ROWS)
     if who == "ann_accel":
-        return partial(ann_accel.check_gradients, network, X, Y, ALPHA)
+        return partial(
+            ann_accel.check_gradients, network, X, Y, ALPHA, max_parameters=CHECKED_ENTRIES
+        )
 
     def differences():
         peer.call("gradient", weights, X, y)

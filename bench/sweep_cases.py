@@ -54,7 +54,7 @@ def in_form(random, X, form):
 
 def bulk_rows(layers):
     multiply_adds = int(np.dot(layers[:-1], layers[1:]))
-    return min(MILLION, 64 * MILLION // max(layers), 30_000 * MILLION // multiply_adds)
+    return min(MILLION, 64 * MILLION // max(layers), 15_000 * MILLION // multiply_adds)
 
 
 def with_every_class(y, classes):

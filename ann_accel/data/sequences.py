@@ -39,7 +39,22 @@ def as_sequences(X: Any, name: str, resident: bool) -> tuple[Any, Bounds, Any]:
         return steps, np.arange(len(X) + 1) * X.shape[1], X[0]
     if not (_is_list(X) and len(X)):
         raise ValueError(f"{name} must be {_FORMS}. It is {_described(X)}.")
-    given, arrays = list(X), []
+    given = list(X)
+    arrays = given if _are_alike(given) else _checked(given, name)
+    bounds = np.cumsum([0, *map(len, arrays)])
+    return as_numbers(np.concatenate(arrays), name), bounds, given[0]
+
+
+def _are_alike(given: list[Any]) -> bool:
+    """Tell plain matrices of one dtype and width, none empty, far quicker than `_checked` would."""
+    if set(map(type, given)) != {np.ndarray}:
+        return False
+    (dtype, widths), *others = {(array.dtype, array.shape[1:]) for array in given}
+    return not others and dtype.kind in "fiub" and len(widths) == 1 and all(map(len, given))
+
+
+def _checked(given: list[Any], name: str) -> list[Any]:
+    arrays = []
     for i, sequence in enumerate(given):
         plain = type(sequence) is np.ndarray and sequence.dtype.kind in "fiub"
         shape = np.shape(sequence)
@@ -55,8 +70,7 @@ def as_sequences(X: Any, name: str, resident: bool) -> tuple[Any, Bounds, Any]:
             raise ValueError(
                 f"Sequence {i} of {name} has {own} columns, but the first has {first}."
             )
-    bounds = np.cumsum([0, *map(len, arrays)])
-    return as_numbers(np.concatenate(arrays), name), bounds, given[0]
+    return arrays
 
 
 def _described(values: Any) -> str:

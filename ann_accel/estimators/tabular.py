@@ -38,6 +38,7 @@ from ann_accel.training.ranks import ALONE
 
 MOST_COLUMNS = 2048  # The fixed layer grows with their square.
 MEAN_TARGETS = 32  # The most classes or outputs whose means become features.
+TRAINED_ROWS = 1_000_000  # about what a fit goes through, which counts towards compiling
 # Each of these parameters, unless it is None, replaces an entry of the recipe.
 _OVERRIDES = {
     "n_ensemble": "members",
@@ -231,7 +232,8 @@ class BaseTabular(BaseModel, metaclass=ABCMeta):
         function = Averaged(Predict(WIRING, readout), len(self.networks_))
         parameters = [array for network in self.networks_ for array in network]
         inputs = Examples(matrix, expansion=self._features.expansion)
-        return passes.predict(self._backend(), function, parameters, inputs).astype(np.float64)
+        outputs = passes.predict(self._backend(), function, parameters, inputs, None, TRAINED_ROWS)
+        return outputs.astype(np.float64)
 
 
 @saveable
