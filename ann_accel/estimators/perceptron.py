@@ -1,8 +1,6 @@
 """The perceptron."""
 
-import math
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral, Real
@@ -17,34 +15,23 @@ from sklearn.utils._param_validation import Interval, StrOptions
 
 from ann_accel.backends import Backend
 from ann_accel.core import readouts
-from ann_accel.core.activations import ACTIVATIONS, identity, step
-from ann_accel.core.multilayer import Multilayer
+from ann_accel.core.activations import identity, step
 from ann_accel.core.steps import Predict, Readout
-from ann_accel.data.labels import agreed_classes, class_weights, encode, find_classes
-from ann_accel.data.matrices import as_matrix, as_numbers, check_finite, float_dtype, for_precision
+from ann_accel.data.matrices import as_numbers, check_finite, float_dtype, for_precision
 from ann_accel.data.resident import is_cupy, look_up
-from ann_accel.data.sources import has_scattered_rows, unwrapped
-from ann_accel.data.targets import check_weights
+from ann_accel.data.sources import unwrapped
 from ann_accel.estimators.base import BaseModel
 from ann_accel.estimators.classifier import CLASS_WEIGHT
 from ann_accel.estimators.metrics import accuracy
 from ann_accel.estimators.parameters import CONSTRAINTS
+from ann_accel.estimators.perceptron_run import LINEAR, dense, train
 from ann_accel.estimators.saving import saveable
 from ann_accel.training import passes
-from ann_accel.training.epochs import Settings
 from ann_accel.training.examples import Examples
-from ann_accel.training.online import Online, Penalties, Start, narrowed, used_columns
-from ann_accel.training.order import Continuation, RowOrder
-from ann_accel.training.problem import Parameters
-from ann_accel.training.record import Memory
-from ann_accel.training.split import Rows, Split
+from ann_accel.training.online import used_columns
 
-# Mistakes on this share of the rows bring a warning. No line does better on XOR.
-INSEPARABLE_SHARE = 0.25
-FEW_MISTAKES = 10
 FEW_WEIGHTS = 20_000  # Reading them all is quicker than picking those of a sparse row.
 
-_LINEAR = Multilayer(ACTIVATIONS["identity"])
 _SHARED = (
     *("alpha", "max_iter", "shuffle", "verbose", "random_state", "warm_start"),
     *("early_stopping", "n_iter_no_change", "backend", "jit", "n_threads", "max_memory"),
@@ -160,7 +147,7 @@ class Perceptron(ClassifierMixin, BaseModel):
             intercept_init = self.intercept_ if intercept_init is None else intercept_init
         with self._draft(fresh=True) as draft:
             draft.t_ = 1.0
-            warning = draft._train((X, y, sample_weight), (coef_init, intercept_init), None, False)
+            warning = train(draft, (X, y, sample_weight), (coef_init, intercept_init))
         if warning:
             warnings.warn(warning, ConvergenceWarning, stacklevel=2)
         return self
@@ -173,102 +160,14 @@ class Perceptron(ClassifierMixin, BaseModel):
         fresh = not self.__sklearn_is_fitted__()
         with self._draft(fresh) as draft:
             start = (None, None) if fresh else (self.coef_, self.intercept_)
-            draft._train((X, y, sample_weight), start, classes, partial=True)
+            train(draft, (X, y, sample_weight), start, classes, partial=True)
         return self
-
-    def _train(
-        self, data: tuple[Any, Any, Any], start: tuple[Any, Any], classes: Any, partial: bool
-    ) -> str | None:
-        backend, fresh = self._backend(), not self.__sklearn_is_fitted__()
-        with self._whole(backend, data, by_name=not fresh) as (X, y, weight):
-            X = _by_rows(self._features(backend, X, fresh).X)
-            given = self._with_targets(Examples(X), y, weight, fresh)
-        check_weights(given.weight)
-        if given.y.ndim != 1:
-            raise ValueError(f"y should be a 1d array of classes, not of shape {given.y.shape}.")
-        found = find_classes(given.y)
-        self.classes_: Any = agreed_classes(
-            None if fresh else self.classes_, found, classes, partial
-        )
-        if len(self.classes_) < 2:
-            raise ValueError("The number of classes has to be greater than one; got 1 class")
-        examples = given._replace(y=encode(given.y, found, self.classes_))
-        dtype = float_dtype(X.dtype if fresh else np.asarray(start[1]).dtype)
-        first, widen = self._start(examples, *start, dtype, partial), None
-        if used := used_columns(X):
-            weights, widen = narrowed(first.weights, used[0])
-            examples, first = examples._replace(X=used[1]), first._replace(weights=weights)
-
-        split, score = Split(examples.n_rows), None
-        if self.early_stopping:
-            split = Split(examples.n_rows, float(self.validation_fraction), examples.y[:, 0])
-        order = RowOrder(split, self._random_source())
-        if self.early_stopping:
-            order.training.sort()
-            score = _unit_accuracy(backend, examples, order.validation, first.label)
-        patience = math.inf if self.tol is None else self.n_iter_no_change - 1
-        epochs = 1 if partial else int(self.max_iter)
-        settings = Settings(epochs, self.shuffle and X.shape[0] > 1, float(self.tol or 0), patience)
-        penalties, verbose = self._penalties(), bool(self.verbose)
-        learner = Online(backend, examples, first, penalties, settings, verbose, score)
-        cut_short = learner.run(order)
-
-        self.mistakes_, (weights, bias) = np.array(learner.mistakes), learner.weights()
-        if max(abs(weights).max(), abs(bias).max()) > np.finfo(dtype).max:
-            raise ValueError(f"The weights overflow {dtype}. Scale the inputs, or lower eta0.")
-        self.n_iter_, wrong = len(self.mistakes_), self.mistakes_[-1].sum()
-        self.separated_ = not wrong
-        if 0 < wrong <= FEW_MISTAKES and not partial:  # They may have been the last ones needed.
-            rows = np.sort(order.training)
-            right = _unit_accuracy(backend, examples, rows, first.label)([weights, bias])
-            self.separated_ = bool((right == 1).all())
-        self.t_ = getattr(self, "t_", 1.0) + self.n_iter_ * examples.n_rows
-        self._continuation = Continuation(Memory(), order.bookmark(partial), self.random_state)
-        coef = widen(weights.T) if widen else weights.T
-        self.intercept_, self.coef_ = bias.astype(dtype), coef.astype(dtype, copy=False)
-        return self._warning(cut_short, len(order.training))
 
     def _generator(self) -> np.random.RandomState:
         """Only the split has to follow scikit-learn's draws, and its generator is a slow one."""
         if self.early_stopping or not isinstance(self.random_state, Integral):
             return super()._generator()
         return np.random.RandomState(np.random.SFC64(int(self.random_state)))
-
-    def _warning(self, cut_short: bool, n_rows: int) -> str | None:
-        if cut_short and self.tol is not None:
-            return (
-                "Maximum number of iteration reached before convergence. Consider increasing "
-                "max_iter to improve the fit."
-            )
-        worst = self.mistakes_[-1].max()
-        if worst < INSEPARABLE_SHARE * n_rows or self.n_iter_ < 2 or self.separated_:
-            return None
-        return (
-            f"The perceptron did not separate the classes: its last epoch got {worst} of {n_rows} "
-            "rows wrong. If they are not linearly separable, as XOR is not, use MLPClassifier."
-        )
-
-    def _start(
-        self, examples: Examples, coef: Any, intercept: Any, dtype: Any, partial: bool
-    ) -> Start:
-        classes, codes = self.classes_, examples.y[:, 0]
-        weights = class_weights(
-            self.class_weight, classes, lambda: np.bincount(codes, None, len(classes)), partial
-        )
-        labels, outside = np.arange(len(classes)), 1.0
-        if len(classes) == 2:
-            labels, outside = np.array([1]), weights[0]
-        shape = (len(labels), examples.X.shape[1])
-        coef = _initial(coef, shape, dtype, "coef_init")
-        bias = _initial(intercept, shape[:1], dtype, "intercept_init")
-        return Start(coef, bias, labels, weights[labels], outside)
-
-    def _penalties(self) -> Penalties:
-        l1_share = {"l2": 0.0, "l1": 1.0}.get(self.penalty or "", float(self.l1_ratio))
-        alpha = float(self.alpha) if self.penalty else 0.0
-        return Penalties(
-            float(self.eta0), self.fit_intercept, (1 - l1_share) * alpha, l1_share * alpha
-        )
 
     def _features(self, backend: Backend, X: Any, reset: bool, later: bool = False) -> Examples:
         X, header = unwrapped(X)
@@ -284,7 +183,8 @@ class Perceptron(ClassifierMixin, BaseModel):
 
     def _outputs(self, readout: Readout, backend: Backend, X: Any) -> Any:
         inputs = self._features(backend, X, reset=False, later=True)
-        matrix, coef, bias = inputs.X, self.coef_, np.reshape(self.intercept_, -1)
+        matrix = inputs.X
+        coef, bias = self.coef_, np.reshape(self.intercept_, -1)
         units = 1 if len(self.classes_) == 2 else len(self.classes_)
         if (np.shape(coef), len(bias)) != ((units, matrix.shape[1]), units):
             raise ValueError(
@@ -292,14 +192,13 @@ class Perceptron(ClassifierMixin, BaseModel):
                 f"not fit {matrix.shape[1]} features and {len(self.classes_)} classes."
             )
         if units * matrix.shape[1] > FEW_WEIGHTS and (used := used_columns(matrix)):
-            coef, matrix = coef[:, np.append(used[0], np.intp(0))], used[1]
-        coef = _dense(coef)
+            columns, matrix = used
+            coef = coef[:, np.append(columns, np.intp(0))]
+        coef = dense(coef)
         dtype = float_dtype(np.result_type(matrix.dtype, coef.dtype))
         parameters = [np.asarray(coef.T, dtype), np.asarray(bias, dtype)]
-        function, inputs = (
-            Predict(_LINEAR, readout),
-            inputs._replace(X=for_precision(matrix, dtype)),
-        )
+        function = Predict(LINEAR, readout)
+        inputs = inputs._replace(X=for_precision(matrix, dtype))
         trained_rows = int(getattr(self, "t_", 0))
         return passes.predict(backend, function, parameters, inputs, None, trained_rows, is_cupy(X))
 
@@ -330,42 +229,5 @@ class Perceptron(ClassifierMixin, BaseModel):
     def densify(self) -> Self:
         """Undo `sparsify`."""
         self._check_fitted()
-        self.coef_ = _dense(self.coef_)
+        self.coef_ = dense(self.coef_)
         return self
-
-
-def _dense(weights: Any) -> Any:
-    return weights.toarray() if scipy.sparse.issparse(weights) else np.asarray(weights)
-
-
-def _by_rows(X: Any) -> Any:
-    """Return X with each row in one place, and each entry stored once."""
-    if scipy.sparse.issparse(X) and not X.has_canonical_format:
-        X = X.copy()
-        X.sum_duplicates()
-    return np.ascontiguousarray(X) if has_scattered_rows(X) else X
-
-
-def _initial(given: Any, shape: tuple[int, ...], dtype: Any, name: str) -> Any:
-    if given is None:
-        return np.broadcast_to(dtype.type(0), shape)
-    given = _dense(given)
-    if given.shape != shape and (shape[0] > 1 or given.size != math.prod(shape)):
-        raise ValueError(f"Provided {name} does not match dataset: {given.shape} is not {shape}.")
-    matrix = as_matrix(given.reshape(shape[0], -1), name)
-    return matrix.astype(float_dtype(matrix.dtype), copy=False).reshape(shape)
-
-
-def _unit_accuracy(
-    backend: Backend, examples: Examples, rows: Rows, labels: Any
-) -> Callable[[Parameters], Any]:
-    inputs = Examples(for_precision(examples.X, np.dtype(np.float64))).subset(rows)
-    inside, weight = examples.y[rows] == labels, None
-    if examples.weight is not None and not (weight := examples.weight[rows, 0]).any():
-        raise ValueError("The sample weights for validation set are all zero.")
-
-    def score(parameters: Parameters) -> Any:
-        decisions = passes.predict(backend, Predict(_LINEAR, step), parameters, inputs)
-        return np.average(decisions == inside, axis=0, weights=weight)
-
-    return score
