@@ -9,11 +9,11 @@ import scipy.sparse
 from numpy.typing import NDArray
 from sklearn.utils import check_array
 
+from ann_accel.data import csr
 from ann_accel.data.resident import adopted, is_resident, own_device, to_host
 
 # Backends convert these a batch at a time. Anything else becomes the first, once.
 READABLE = tuple(np.dtype(code) for code in "dfbhiqBHIQ?")
-_INDEX_DTYPES = np.dtype(np.int32), np.dtype(np.int64)
 UNTHREADED_NUMBERS = 10_000  # For more, BLAS starts threads, which then spin beside ours.
 CHUNK_NUMBERS = 1 << 16  # bounds the temporary arrays
 
@@ -36,7 +36,8 @@ def as_matrix(values: Any, name: str = "X", resident: bool = False) -> Any:
     With `resident`, an array that is on a GPU stays there.
     """
     refuse_masked(values, name)
-    check_finite(matrix := as_numbers(values, name, resident), name, given=values)
+    matrix = as_numbers(values, name, resident)
+    check_finite(matrix, name, given=values)
     return matrix
 
 
@@ -95,22 +96,25 @@ def check_finite(
     if numbers.dtype.kind != "f" or is_surely_finite(numbers):
         return
     for first, chunk in chunks(numbers):
-        if (wrong := np.isinf(chunk) if allow_nan else ~np.isfinite(chunk)).any():
-            index = np.unravel_index(wrong.argmax(), wrong.shape)
-            row, column, unit = first + int(index[0]), int(index[-1]), "row"
-            if numbers is not matrix:
-                row, column = matrix.indptr.searchsorted(row, "right") - 1, int(matrix.indices[row])
-            if bounds is not None:
-                sequence = bounds.searchsorted(row, "right") - 1
-                row, unit = sequence, f"step {row - bounds[sequence]} of sequence"
-            if np.ma.is_masked(given):
-                remedy = f"{name} has masked entries, which count as missing. {remedy}"
-            what, remedy = ("NaN", remedy) if np.isnan(chunk[index]) else ("infinity", "")
-            names = column_names(given)
-            start = (
-                f"Input {name} contains {what}, in column {names[column] if names else column!r}"
-            )
-            raise RowError(f"{start}, {unit} ", int(row), f". {remedy}".rstrip())
+        wrong = np.isinf(chunk) if allow_nan else ~np.isfinite(chunk)
+        if not wrong.any():
+            continue
+        index = np.unravel_index(wrong.argmax(), wrong.shape)
+        row, column = first + int(index[0]), int(index[-1])
+        if numbers is not matrix:
+            entry = row
+            row, column = matrix.indptr.searchsorted(entry, "right") - 1, int(matrix.indices[entry])
+        unit = "row"
+        if bounds is not None:
+            sequence = bounds.searchsorted(row, "right") - 1
+            unit = f"step {row - bounds[sequence]} of sequence"
+            row = sequence
+        if np.ma.is_masked(given):
+            remedy = f"{name} has masked entries, which count as missing. {remedy}"
+        what, remedy = ("NaN", remedy) if np.isnan(chunk[index]) else ("infinity", "")
+        names = column_names(given)
+        start = f"Input {name} contains {what}, in column {names[column] if names else column!r}"
+        raise RowError(f"{start}, {unit} ", int(row), f". {remedy}".rstrip())
 
 
 def is_surely_finite(numbers: Any) -> bool:
@@ -173,46 +177,10 @@ def _common_dtype(dtypes: set[Any]) -> np.dtype[Any]:
     return common if _are_plain(dtypes, "fiub") and common in READABLE else float_dtype(common)
 
 
-def _is_sound(csr: Any) -> bool:
-    """Tell a CSR matrix that native code may read as it is."""
-    parts = data, indices, indptr = csr.data, csr.indices, csr.indptr
-    return (
-        all(
-            type(part) is np.ndarray and part.ndim == 1 and part.flags.c_contiguous
-            for part in parts
-        )
-        and data.dtype in READABLE[:2]
-        and indices.dtype in _INDEX_DTYPES
-        and indptr.dtype == indices.dtype
-        and len(csr.shape) == 2
-        and min(csr.shape) > 0
-        and len(indptr) == csr.shape[0] + 1
-        and indptr[0] == 0
-        and indptr[-1] == len(indices) == len(data) > 0
-        and (indptr[:-1] <= indptr[1:]).all()
-        and csr.shape[1] <= 2**31
-        and indices.view(f"u{indices.itemsize}").max() < csr.shape[1]  # A negative one is larger.
-    )
-
-
 def _as_csr(values: Any, name: str) -> Any:
-    if values.format == "csr" and _is_sound(values):  # SciPy's checks take ten times as long.
-        return (
-            values if isinstance(values, scipy.sparse.csr_array) else scipy.sparse.csr_array(values)
-        )
-    if values.format in ("csr", "csc"):
-        # A second matrix over the same arrays, since checking the format rebinds them.
-        values = type(values)(values)
-        try:
-            values.check_format(full_check=True)
-        except ValueError as error:
-            raise ValueError(f"{name} is a damaged sparse matrix: {error}") from error
-    csr = scipy.sparse.csr_array(values)
-    if csr.dtype.kind != "c":
-        data = np.ascontiguousarray(csr.data, float_dtype(csr.dtype))
-        indices = (np.ascontiguousarray(array) for array in (csr.indices, csr.indptr))
-        csr = scipy.sparse.csr_array((data, *indices), csr.shape)
-    return check_array(csr, "csr", dtype=None, input_name=name, ensure_all_finite=False)
+    if not (values.format == "csr" and csr.is_sound(values)):
+        return csr.rebuilt(values, float_dtype(values.dtype), name)
+    return values if isinstance(values, scipy.sparse.csr_array) else scipy.sparse.csr_array(values)
 
 
 def float_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
