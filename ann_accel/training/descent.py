@@ -10,10 +10,11 @@ from ann_accel.training.checkpoints import Checkpoint
 from ann_accel.training.epochs import Settings, Watcher, run_epochs, tally
 from ann_accel.training.examples import Examples
 from ann_accel.training.order import RowOrder
+from ann_accel.training.payoff import TRAINING, epochs_to_come
 from ann_accel.training.problem import Parameters, Problem, all_finite
 from ann_accel.training.record import Record, divergence
 from ann_accel.training.rules import Rule
-from ann_accel.training.sizing import TRAINING, epochs_to_come, size_job
+from ann_accel.training.sizing import size_job
 from ann_accel.training.stepping import Outcome, SharedStepper, Stepper
 from ann_accel.training.validation import Validation, Validator, validator
 from ann_accel.training.windows import WindowOrder

@@ -12,14 +12,9 @@ from ann_accel.core.steps import Accumulate, Guarded
 from ann_accel.data.matrices import is_surely_finite
 from ann_accel.training.batches import consecutive, table
 from ann_accel.training.examples import Examples
+from ann_accel.training.payoff import PREDICTING, TRAINING, predictions_to_come
 from ann_accel.training.problem import Parameters, Problem, zeros_like
-from ann_accel.training.sizing import (
-    PREDICTING,
-    TRAINING,
-    is_trifling,
-    predictions_to_come,
-    size_job,
-)
+from ann_accel.training.sizing import is_trifling, size_job
 from ann_accel.training.split import Rows
 
 

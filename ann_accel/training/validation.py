@@ -11,8 +11,9 @@ from ann_accel.core.cost import Terms
 from ann_accel.core.steps import Evaluate, Readout
 from ann_accel.training.examples import Examples
 from ann_accel.training.passes import forward_steps
+from ann_accel.training.payoff import PREDICTING
 from ann_accel.training.problem import Parameters, Problem, all_finite
-from ann_accel.training.sizing import PREDICTING, size_job
+from ann_accel.training.sizing import size_job
 from ann_accel.training.split import Rows
 
 Validator = Callable[[Parameters], tuple[float, float]]

@@ -8,7 +8,7 @@ from sklearn.metrics import accuracy_score
 
 from ann_accel import MLPClassifier, MLPRegressor, Perceptron
 from ann_accel.core.steps import Guarded
-from ann_accel.training import examples, sizing
+from ann_accel.training import examples, payoff
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 X = np.random.default_rng(0).normal(size=(700, 19))
@@ -53,7 +53,7 @@ def test_finite_inputs_whose_sums_overflow_are_not_refused(model):
 def test_a_bulk_prediction_is_compiled_sooner(monkeypatch, loads):
     model, rows = Perceptron().fit(X, y), np.tile(X, (400, 1))
     model.predict(rows)
-    monkeypatch.setattr(sizing, "BULK_CALLS", 1)
+    monkeypatch.setattr(payoff, "BULK_CALLS", 1)
     model.predict(rows)
     assert [load.compiled for load in loads[-2:]] == [True, False]
 

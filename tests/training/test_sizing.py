@@ -4,7 +4,8 @@ import scipy.sparse
 
 from ann_accel.backends import select
 from ann_accel.training.examples import Examples
-from ann_accel.training.sizing import PREDICTING, TRAINING, epochs_to_come, size_job
+from ann_accel.training.payoff import PREDICTING, TRAINING, epochs_to_come
+from ann_accel.training.sizing import size_job
 
 
 def sized(layers, rows, passes, costs=TRAINING, jit="auto", X=None, **more):
