@@ -124,14 +124,16 @@ class NetworkParameters(BaseModel):
         Where to compute. "auto" is CUDA where it is usable; "cuda" never falls back.
     precision : {"float64", "float32", "tf32", "bfloat16"} or None, default=None
         None means float32 for float32 input, and float64 for any other. The last two are float32,
-        except that compiled CUDA code rounds the operands of large products to that format.
+        except that compiled code rounds the operands of large products to that format: to either
+        on a GPU, and to bfloat16 on a CPU with AVX-512 BF16.
     jit : bool or "auto", default="auto"
         Whether to compile. "auto" does on a CPU, when the job is large enough to gain.
     n_threads : int or None, default=None
         The most CPU threads to use. None means every core that the process may use.
     max_memory : int or None, default=None
         The bytes of data on disk that a call may hold at once. None means 512 MiB, or a quarter
-        of the memory that the process may use if that is less.
+        of the memory that the process may use if that is less. It also bounds the row-major copy
+        that training makes of a column-major X: a larger X is read where it lies.
 
     Attributes
     ----------
