@@ -40,7 +40,8 @@ class Multilayer(NamedTuple):
         self, xp: Namespace, parameters: Sequence[Array], X: Array, dropout: Dropout | None = None
     ) -> Pass:
         first, *others = dense_layers(parameters)
-        inputs, sums, hidden, masks = seen = Pass([X], [dense_forward(first, X)], [], [])
+        seen = Pass(inputs=[X], sums=[dense_forward(first, X)], hidden=[], masks=[])
+        inputs, sums, hidden, masks = seen
         for j, layer in enumerate(others):
             hidden.append(self.activation.function(xp, sums[j]))
             if dropout:
@@ -54,7 +55,8 @@ class Multilayer(NamedTuple):
     ) -> list[Array]:
         """Return every layer's delta, given the last layer's."""
         assert self.activation.slope is not None
-        layers, deltas = dense_layers(parameters), [delta]
+        layers = dense_layers(parameters)
+        deltas = [delta]
         for j in reversed(range(len(seen.hidden))):
             error = masked(dense_backward(layers[j + 1], deltas[0]), seen.masks, j)
             deltas.insert(0, error * self.activation.slope(xp, seen.sums[j], seen.hidden[j]))
@@ -63,7 +65,8 @@ class Multilayer(NamedTuple):
     def gradient(
         self, xp: Namespace, parameters: Sequence[Array], seen: Pass, delta: Array, decay: float
     ) -> list[Array]:
-        layers, deltas = dense_layers(parameters), self.deltas(xp, parameters, seen, delta)
+        layers = dense_layers(parameters)
+        deltas = self.deltas(xp, parameters, seen, delta)
         gradient: list[Array] = []
         for layer, inputs, delta in zip(layers, seen.inputs, deltas, strict=True):
             gradient += dense_gradient(xp, layer, inputs, delta, decay)

@@ -57,26 +57,32 @@ class Learn:
     def __call__(
         self, xp: Namespace, wide: Arrays, narrow: Arrays, data: Arrays, scalars: Sequence[float]
     ) -> tuple[Arrays, Arrays]:
-        (v, *paid), units, (x, y, *weight), at = wide, Units(*narrow), data, Rates(*scalars)
+        v, *paid = wide
+        x, y, *weight = data
+        units = Units(*narrow)
+        at = Rates(*scalars)
         inside = y == units.label
         target = 2.0 * xp.astype(inside, v.dtype) - 1.0
         margin = target * (at.scale * xp.sum(v * x, axis=1, keepdims=True) + units.bias)
         wrong = xp.astype(margin <= 0.0, v.dtype)
         importance = xp.where(inside, units.inside, units.outside)
-        importance = importance * weight[0] if weight else importance
+        if weight:
+            importance = importance * weight[0]
         step = wrong * target * at.rate * importance
         v = v + step * (1.0 / at.next_scale) * x
 
-        cost, kept = units.cost - wrong * margin, [units.squares, units.sizes]
+        cost = units.cost - wrong * margin
+        squares, sizes = units.squares, units.sizes
         if self.penalized:
-            cost = cost + at.scale * (0.5 * at.l2 * at.scale * units.squares + at.l1 * units.sizes)
-            pairs = zip(norms(xp, v), kept, strict=True)
-            kept = [xp.where(step != 0.0, new, old) for new, old in pairs]
+            cost = cost + at.scale * (0.5 * at.l2 * at.scale * squares + at.l1 * sizes)
+            new_squares, new_sizes = norms(xp, v)
+            squares = xp.where(step != 0.0, new_squares, squares)
+            sizes = xp.where(step != 0.0, new_sizes, sizes)
         wide = truncated(xp, v, paid[0], at.owed, at.next_scale) if paid else [v]
         return wide, units._replace(
             bias=units.bias + at.bias_rate * step,
             cost=cost,
             mistakes=units.mistakes + xp.astype(step != 0.0, v.dtype),
-            squares=kept[0],
-            sizes=kept[1],
+            squares=squares,
+            sizes=sizes,
         )

@@ -52,7 +52,8 @@ class Recurrent(NamedTuple):
         """The feedback starts weak enough that a state fades, whatever the activation."""
         yield from Multilayer(self.activation).initial(uniform, sizes)
         for shape in self.shapes(sizes)[2 - len(sizes) :]:
-            yield uniform(-(max(shape) ** -0.5), max(shape) ** -0.5, shape)
+            bound = max(shape) ** -0.5
+            yield uniform(-bound, bound, shape)
 
     def forward(
         self, xp: Namespace, parameters: Sequence[Array], X: Array, dropout: Dropout | None = None

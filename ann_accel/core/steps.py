@@ -134,14 +134,18 @@ class Train:
     clips: bool = False
 
     def __call__(self, xp: Namespace, state: Arrays, data: Arrays, scalars: Scalars) -> Result:
-        n, terms = len(state) // (1 + self.optimizer.n_moments), Terms(*scalars[:_TERMS])
+        n = len(state) // (1 + self.optimizer.n_moments)
+        terms = Terms(*scalars[:_TERMS])
         cost, gradient = cost_and_gradient(xp, self.model, state[:n], Batch(*data), terms)
         return self._updated(xp, state, gradient, scalars[_TERMS:]), cost
 
     def _updated(self, xp: Namespace, state: Arrays, gradient: Arrays, scalars: Scalars) -> Arrays:
-        n, new = len(gradient), list(state)
         controls, settings = Controls(*scalars[:_CONTROLS]), scalars[_CONTROLS:]
-        for i, g in enumerate(clipped(xp, gradient, controls.limit) if self.clips else gradient):
+        if self.clips:
+            gradient = clipped(xp, gradient, controls.limit)
+        n = len(gradient)
+        new = list(state)
+        for i, g in enumerate(gradient):
             w = controls.shrink * state[i] if self.shrinks and g.ndim == 2 else state[i]
             new[i::n] = self.optimizer.update(xp, w, g, state[n + i :: n], *settings)
         return new

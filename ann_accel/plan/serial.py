@@ -50,7 +50,8 @@ def trace(function: Callable[..., Any], shapes: Shapes) -> list[Node]:
 
 def _passes(stores: Sequence[Node]) -> Iterator[list[Node]]:
     """Group the sums and the wide stores by pass. The stores ride along with the last."""
-    nodes, depth = in_order(stores), dict[Node, int]()
+    nodes = in_order(stores)
+    depth: dict[Node, int] = {}
     for node in nodes:
         after = [depth.get(arg, 0) + (arg.op == "row_sum") for arg in node.args]
         depth[node] = max(after, default=0)
@@ -58,7 +59,8 @@ def _passes(stores: Sequence[Node]) -> Iterator[list[Node]]:
     wide = [node for node in stores if node.shape[1] == WIDE]
     last = max(depth[node] for node in sums + wide)
     for level in range(last + 1):
-        yield [node for node in sums if depth[node] == level] + wide * (level == last)
+        own = [node for node in sums if depth[node] == level]
+        yield own + wide if level == last else own
 
 
 def emit_unit(stores: Sequence[Node], machine: Machine) -> None:
@@ -75,7 +77,10 @@ def emit_unit(stores: Sequence[Node], machine: Machine) -> None:
 
     def hoist(node: Node) -> None:
         for arg in node.args:
-            hoist(arg) if arg.shape[1] == WIDE else value(arg, None, narrow)
+            if arg.shape[1] == WIDE:
+                hoist(arg)
+            else:
+                value(arg, None, narrow)
 
     def store(nodes: Sequence[Node], entry: Any, known: dict[Node, Any]) -> None:
         results = [value(node.args[0], entry, known) for node in nodes]

@@ -102,10 +102,11 @@ class Recorder:
         return self._nodes.setdefault(key, Node(*key, free=free))
 
     def inputs(self, op: str, shapes: Sequence[tuple[int, ...]]) -> list[Symbol]:
-        return [
-            Symbol(self, self.record(op, (), ((1, 1, *shape)[-2], (1, *shape)[-1]), i), len(shape))
-            for i, shape in enumerate(shapes)
-        ]
+        symbols = []
+        for i, shape in enumerate(shapes):
+            height, width = (1, 1, *shape)[-2:]
+            symbols.append(Symbol(self, self.record(op, (), (height, width), i), len(shape)))
+        return symbols
 
     def node(self, value: Symbol | float, bits: bool = False) -> Node:
         if not isinstance(value, Symbol):
@@ -120,9 +121,12 @@ class Recorder:
 
     def elementwise(self, op: str, *values: Symbol | float) -> Symbol:
         integers = [value.dtype == _UINT32 for value in values if isinstance(value, Symbol)]
-        if (bits := any(integers)) and not (op in _ON_BITS and all(integers)):
-            raise UnsupportedError(f"{op} on these uint32 values")
-        if (op := _ON_BITS[op] if bits else op) not in OPERATIONS:
+        bits = any(integers)
+        if bits:
+            if not (op in _ON_BITS and all(integers)):
+                raise UnsupportedError(f"{op} on these uint32 values")
+            op = _ON_BITS[op]
+        if op not in OPERATIONS:
             raise UnsupportedError(f"{op} on floats")
         args = [self.node(value, bits) for value in values]
         heights, widths = ({arg.shape[axis] for arg in args} - {1} for axis in (0, 1))
@@ -164,7 +168,9 @@ class Recorder:
         reverse: bool = False,
     ) -> tuple[list[Symbol], Any]:
         """Record one time step, whose values stand for those of all steps."""
-        scan, self._scans, carries = Scan(self._scans, reverse), self._scans + 1, []
+        scan = Scan(self._scans, reverse)
+        self._scans += 1
+        carries = []
         for i, value in enumerate(start):
             first, width = (0.0, value) if isinstance(value, int) else (value, value.shape[1])
             home = self.record("start", (self.node(first),), (ROWS, width), (scan, i))
@@ -181,7 +187,7 @@ class Recorder:
     def matmul(self, a: Symbol, b: Symbol) -> Symbol:
         if a.shape[1] != b.shape[0]:
             raise ValueError(f"Shapes {a.shape} and {b.shape} cannot be multiplied.")
-        form = "a" + "T" * a.transposed + "b" + "T" * b.transposed
+        form = ("aT" if a.transposed else "a") + ("bT" if b.transposed else "b")
         fits = b.node.by_row if a.transposed else b.node.op == "state"
         if not (a.node.by_row and fits):
             raise UnsupportedError("A product other than rows by state, or rows.T by rows")
@@ -198,9 +204,9 @@ class Recorder:
         if axis is None:
             node = self.sum(x, axis=0).node if node.by_row else node
             pieces = self.record("tile_sums", (node,), node.shape)
-            return Symbol(self, self.record("total", (pieces,), (1, 1)), x.ndim * keepdims)
+            return Symbol(self, self.record("total", (pieces,), (1, 1)), x.ndim if keepdims else 0)
         if axis == 0 and node.by_row:
-            return Symbol(self, self._product((node,), (1, x.shape[1]), "1b"), 1 + keepdims)
+            return Symbol(self, self._product((node,), (1, x.shape[1]), "1b"), 2 if keepdims else 1)
         return self._reduce_rows("row_sum", x, axis, keepdims)
 
     def max(self, x: Symbol, *, axis: int | None = None, keepdims: bool = False) -> Symbol:
