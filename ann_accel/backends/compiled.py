@@ -47,7 +47,8 @@ class Signature(NamedTuple):
 
     @classmethod
     def of(cls, job: Job) -> "Signature":
-        dtype, shapes = job.state[0].dtype, tuple([array.shape for array in job.state])
+        dtype = job.state[0].dtype
+        shapes = tuple([array.shape for array in job.state])
         stepwise = job.timeline.stepwise if job.timeline else [False] * len(job.data)
         sources = tuple(map(Source.of, job.data, stepwise))
         return cls(job.function, dtype, shapes, sources, job.n_scalars, job.stays_sparse)

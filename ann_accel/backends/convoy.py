@@ -17,7 +17,8 @@ class Convoy:
     """Each thread's request waits until every other thread has made one, or has left."""
 
     def __init__(self, threads: int) -> None:
-        self._lock, self._threads = threading.Lock(), threads
+        self._lock = threading.Lock()
+        self._threads = threads
         self._waiting: dict[Hashable, list[_Request]] = defaultdict(list)
         self._uploads: dict[int, tuple[Any, Any]] = {}
 

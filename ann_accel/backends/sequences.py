@@ -92,7 +92,8 @@ class Packed:
         outputs are lists of lists of packed arrays, and `step` sees one time's rows of each.
         Return what each sequence carries after its own last step, and the outputs.
         """
-        xp, height = self._xp, len(self._rank)
+        xp = self._xp
+        height = len(self._rank)
         like = next(a for group in inputs for a in group)
         kind = {"dtype": like.dtype, "device": like.device}
         start = [xp.zeros((height, a), **kind) if isinstance(a, int) else a for a in start]

@@ -31,14 +31,15 @@ class EagerRunner:
         X, *others = job.data
         self._indptr = getattr(X, "indptr", None)
         if self._indptr is not None:
-            self._indices, X = library.upload(X.indices), X.data[None]
-        self._X, self._others = library.upload(X), [library.upload(a) for a in others]
+            self._indices = library.upload(X.indices)
+            X = X.data[None]
+        self._X = library.upload(X)
+        self._others = [library.upload(array) for array in others]
 
     def write(self, wide: Floats, narrow: Floats) -> None:
         """Set the state, from arrays of shape (count, units, columns) and (count, units, 1)."""
-        self._wide, self._narrow = (
-            [*map(self._library.upload, np.array(a))] for a in (wide, narrow)
-        )
+        self._wide = list(map(self._library.upload, np.array(wide)))
+        self._narrow = list(map(self._library.upload, np.array(narrow)))
 
     def read(self) -> tuple[Floats, Floats]:
         wide, narrow = ([*map(self._library.download, a)] for a in (self._wide, self._narrow))

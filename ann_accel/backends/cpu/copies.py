@@ -67,7 +67,8 @@ def _emit_transposed(frame: Frame, state: Node, tile: Tile) -> None:
 
 def _emit_row_pairs(frame: Frame, node: Node, tile: Tile) -> None:
     """Every tile starts at an even row."""
-    emit, original, height = frame.emit, frame.layout.buffers[node], frame.emit.value(tile.height)
+    emit, original = frame.emit, frame.layout.buffers[node]
+    height = emit.value(tile.height)
     source = frame.view(original, tile.first_row)
     pairs = frame.view(frame.layout.paired[node], tile.first_row // 2)
     with emit.loop(0, height, 2) as row:

@@ -52,9 +52,12 @@ class Function:
     """A function that is being emitted. It returns nothing."""
 
     def __init__(self, module: Module, name: str, parameters: Sequence[Type]) -> None:
-        self.module, self.flags = module, "contract"  # of floating-point operations
+        self.module = module
+        self.flags = "contract"  # of floating-point operations
         self.arguments = [Value(self, type_, f"%a{i}") for i, type_ in enumerate(parameters)]
-        self._name, self._numbers, self._block = name, count(), "entry"
+        self._name = name
+        self._numbers = count()
+        self._block = "entry"
         self._variables: list[str] = []
         self._lines: list[str] = []
 
@@ -132,9 +135,11 @@ class Function:
         if None not in bounds and len(range(*bounds)) == 1:
             yield first.number
             return
-        before, (body, after) = self._block, self._labels(2)
+        before = self._block
+        body, after = self._labels(2)
         self._end_block(f"br {first < end}, label %{body}, label %{after}", body)
-        line, index = len(self._lines), self.instruction(INT, f"phi i64 [{first.text}, %{before}]")
+        line = len(self._lines)
+        index = self.instruction(INT, f"phi i64 [{first.text}, %{before}]")
         yield index
         following = index + stride
         self._lines[line] += f", [{following.text}, %{self._block}]"

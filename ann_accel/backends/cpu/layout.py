@@ -21,7 +21,7 @@ PANEL_BYTES = 256  # four of the widest vectors, which is the width of a registe
 # Tile heights are multiples of a register tile's six rows, where that is possible.
 SMALL_ROW_TILE = 24  # keeps a narrow network's activations in the first-level cache
 LARGE_ROW_TILE = 96  # pays for streaming weights that the second-level cache cannot hold
-HUGE_ROW_TILE = 264  # gains 2% more where they are many, and the rows are not too wide
+HUGE_ROW_TILE, HUGE_TILE_WIDTH = 264, 1024  # gains 2% more where they are many, up to this width
 SHARD_ROW_TILE = 144  # pays for adding to the shard's sums
 CACHED_WEIGHT_BYTES, DISTANT_WEIGHT_BYTES = 256 << 10, 4 << 20
 SMALL_BLOCK, LARGE_BLOCK = 16, 48  # whole vectors, for the transposed copies
@@ -88,9 +88,13 @@ class Layout:
         weights = {node.args[1] for node in products if node.shape[0] < 0}
         weight_bytes = sum(math.prod(node.shape) for node in weights) * dtype.itemsize
         cached = weight_bytes <= CACHED_WEIGHT_BYTES
-        self.row_tile = SHARD_ROW_TILE if shards else SMALL_ROW_TILE if cached else LARGE_ROW_TILE
-        if weight_bytes > DISTANT_WEIGHT_BYTES and max(max(w.shape) for w in weights) <= 1024:
+        distant = weight_bytes > DISTANT_WEIGHT_BYTES
+        if distant and max(max(node.shape) for node in weights) <= HUGE_TILE_WIDTH:
             self.row_tile = HUGE_ROW_TILE
+        elif shards:
+            self.row_tile = SHARD_ROW_TILE
+        else:
+            self.row_tile = SMALL_ROW_TILE if cached else LARGE_ROW_TILE
         self._by_panel = {node.args[-1] for node in products}
         self._by_panel -= {node.args[0] for node in products if node.detail == "aTb"}
         # Whether dense products take bfloat16. In a small network the rounding would cost more.
@@ -122,14 +126,15 @@ class Layout:
         self.paired: dict[Node, Buffer] = {}  # with a row of bfloat16 pairs for each two rows
         for node in rounded:
             if node.detail == "ab":
-                height, width = (weights := node.args[1]).shape
+                weights = node.args[1]
+                height, width = weights.shape
                 self.paired[weights] = self._whole(
                     ("paired", weights), (ceil_divide(height, 2), width)
                 )
             elif not node.by_row:
                 for arg in node.args:
-                    columns, by_panel = self.columns(arg.shape[1]), arg in self._by_panel
-                    self.paired[arg] = Buffer(("paired", arg), columns, ROWS, by_panel)
+                    columns = self.columns(arg.shape[1])
+                    self.paired[arg] = Buffer(("paired", arg), columns, ROWS, arg in self._by_panel)
 
         widest = max((node.args[0].shape[1] for node in rounded if node.by_row), default=1)
         columns = self.columns(ceil_divide(widest, 2))
@@ -196,7 +201,8 @@ class Layout:
         return Buffer(key, self.columns(shape[1]), height, by_panel=True)
 
     def _temporary(self, node: Node) -> Buffer:
-        columns, shared = self.columns(node.shape[1]), node in self._shared
+        columns = self.columns(node.shape[1])
+        shared = node in self._shared
         if node.op == "tile_sums":
             tiles = self.blocks(node.shape) * columns.panels
             return Buffer(node, self.columns(self.lanes), tiles, by_panel=True)

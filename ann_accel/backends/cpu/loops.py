@@ -64,8 +64,10 @@ class Loop:
     def _inputs(self) -> Iterator[Node]:
         pending = [arg for node in self._nodes for arg in node.args if arg not in self._nodes]
         while pending:
-            yield (node := pending.pop())
-            pending += node.args if node.free and node.shape != (1, 1) else ()
+            node = pending.pop()
+            yield node
+            if node.free and node.shape != (1, 1):
+                pending += node.args
 
     def _scalar(self, node: Node) -> Value:
         """Compute a function of the step's scalars in double precision, as Python would."""
@@ -107,8 +109,8 @@ class Loop:
         """Open the loops over a row's vectors, and yield wherever a body belongs."""
         emit, columns, only = self._emit, self._columns, self._tile.panel
         light = not any(node.op in elementary.SERIES for node in self._nodes)
-        with emit.loop(*((0, columns.panels) if only is None else (0, 1))) as panel:
-            panel = panel if only is None else only
+        with emit.loop(0, columns.panels if only is None else 1) as number:
+            panel = number if only is None else only
             if columns.per_panel == 1 or (light and len(self._nodes) <= UNROLLED_OPERATIONS):
                 for offset in range(0, columns.panel_width, self._lanes):
                     yield Position(row, panel, offset)
@@ -154,7 +156,8 @@ class Loop:
             args = [self._value(arg, at, known) for arg in node.args]
             value = elementary.OPERATIONS[node.op](*args)
         else:
-            view, row = self._views[node], 0 if node.shape[0] == 1 else at.row
+            view = self._views[node]
+            row = 0 if node.shape[0] == 1 else at.row
             if node.shape[1] < self._extent[1]:
                 value = view.at(row).load().splat(self._lanes)
             else:
@@ -171,7 +174,8 @@ class Loop:
         return term.where(self._column_numbers(at) < self._columns.width, reduction.neutral)
 
     def _shard_total(self, pieces: Node, at: Position) -> Value:
-        layout, first = self._frame.layout, self._views[pieces].at(*at)
+        layout = self._frame.layout
+        first = self._views[pieces].at(*at)
         stride = layout.buffers[pieces].shard_stride
         terms = [(first + shard * stride).load(self._lanes) for shard in range(layout.shards)]
         return reduce(operator.add, terms)

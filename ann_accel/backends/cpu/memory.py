@@ -42,7 +42,8 @@ class _Arena(NamedTuple):
 def allocate(size: int) -> NDArray[np.uint8]:
     """Return bytes that start a page. No kernel lets what they hold at first reach a result."""
     with suppress(IndexError):
-        if len(spare := _spare.pop()) >= size:
+        spare = _spare.pop()
+        if len(spare) >= size:
             return spare
     memory = np.empty(size + PAGE_BYTES, np.uint8)
     return memory[-memory.ctypes.data % PAGE_BYTES :]
@@ -50,10 +51,12 @@ def allocate(size: int) -> NDArray[np.uint8]:
 
 def _place(buffer: Buffer, offset: int, itemsize: int) -> _Place:
     assert isinstance(buffer.key, Node)
-    (height, width), panel_width = buffer.key.shape, buffer.columns.panel_width
+    height, width = buffer.key.shape
+    panel_width = buffer.columns.panel_width
     full, rest = divmod(width, panel_width)
     row = panel_width * itemsize
-    panel, place = buffer.height * row, _Place((height, width), [])
+    panel = buffer.height * row
+    place = _Place((height, width), [])
     if full:
         shape = height, full, panel_width
         place.blocks.append((slice(width - rest), shape, offset, (row, panel, itemsize)))
@@ -66,7 +69,9 @@ def _place(buffer: Buffer, offset: int, itemsize: int) -> _Place:
 @lru_cache(CACHED_PROGRAMS)
 def _arena(program: Program, heights: tuple[tuple[int, int], ...], workers: int) -> _Arena:
     itemsize = program.layout.dtype.itemsize
-    offsets, ends, apart = {}, {False: 0, True: 0}, []  # The ends are by `private`.
+    offsets = {}
+    ends = {False: 0, True: 0}  # by `private`
+    apart = []
     for buffer in program.layout.all_buffers:
         size = buffer.size(dict(heights)) * itemsize
         if size > OWN_BYTES and buffer.height > 0 and not buffer.private:
@@ -95,12 +100,14 @@ class Memory:
     def __init__(
         self, program: Program, heights: dict[int, int], tables: NDArray[np.int64]
     ) -> None:
-        arena, layout = _arena(program, tuple(heights.items()), len(tables)), program.layout
-        self._dtype, self._places, self._bytes = layout.dtype, arena.state, allocate(arena.size)
+        arena = _arena(program, tuple(heights.items()), len(tables))
+        self._dtype = program.layout.dtype
+        self._places = arena.state
+        self._bytes = allocate(arena.size)
         tables[:, arena.slots] = arena.places + self._bytes.ctypes.data
         self._apart: dict[Any, NDArray[np.uint8]] = {}  # by the state's number, if it is state
         for key, buffer in arena.apart.items():
-            self._apart[key] = allocate(buffer.size({}) * layout.dtype.itemsize)
+            self._apart[key] = allocate(buffer.size({}) * self._dtype.itemsize)
             if buffer in program.slots:
                 tables[:, program.slots[buffer]] = self._apart[key].ctypes.data
 

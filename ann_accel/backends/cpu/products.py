@@ -49,7 +49,8 @@ def _register_tile(
     multiply_add: Callable[[Value, Value, Value], Value],
 ) -> None:
     """Emit a product for some of its rows, which may repeat, by the vectors at some offsets."""
-    (a, b, c, _, depth, add, successor), emit, lanes = product, rows[0].emit, offsets.step
+    a, b, c, _, depth, add, successor = product
+    emit, lanes = rows[0].emit, offsets.step
     zero = emit.value(0.0, c.origin.element.times(lanes))
     cells = [[(c.at(i, 0, offset), emit.variable(zero)) for offset in offsets] for i in rows]
     # Taking lines back from other cores is slow, so it goes on under the arithmetic.
@@ -85,7 +86,8 @@ def _strip(module: Module, name: str, dtype: np.dtype[Any], vectors: int, rounds
         count, depth, add, b_stride, c_stride, *a_strides = emit.arguments[4:]
         operands = Left(a, *a_strides), View(b, b_stride, 0), View(c, c_stride, 0)
         product = Product(*operands, count, depth, add, View(successor, c_stride, 0))
-        done, heights = emit.variable(emit.value(0)), TILE_HEIGHTS[vectors]
+        done = emit.variable(emit.value(0))
+        heights = TILE_HEIGHTS[vectors]
         for height in heights:
             spare = 0 if height == heights[-1] else height - 2  # rows left to the lower tile
             with emit.loop(done.load(), count - spare, height) as row:
@@ -97,16 +99,21 @@ def _strip(module: Module, name: str, dtype: np.dtype[Any], vectors: int, rounds
 
 
 def _rows_by_weights(frame: Frame, node: Node, tile: Tile) -> Product:
-    layout, (rows, weights) = frame.layout, node.args
-    right = layout.paired.get(weights, layout.buffers[weights])
-    right = layout.transposed[weights] if node.detail == "abT" else right
+    layout = frame.layout
+    rows, weights = node.args
+    if node.detail == "abT":
+        right = layout.transposed[weights]
+    else:
+        right = layout.paired.get(weights, layout.buffers[weights])
     buffer, depth = layout.buffers[rows], rows.shape[1]
     runs: tuple[Index, Index] = DEPTH_BLOCK, DEPTH_BLOCK
     if layout.rounds:
-        view, depth = copies.column_pairs(frame, rows, tile), ceil_divide(depth, 2)
+        view = copies.column_pairs(frame, rows, tile)
+        depth = ceil_divide(depth, 2)
     else:
         view = frame.view(buffer, tile.first_row)
-        runs = (buffer.columns.panel_width, view.panel_stride) if buffer.by_panel else runs
+        if buffer.by_panel:
+            runs = buffer.columns.panel_width, view.panel_stride
     left = Left(view.origin, view.row_stride, 1, *runs)
     result = frame.view(layout.buffers[node], tile.first_row)
     return Product(left, frame.view(right), result, tile.height, depth)
@@ -135,7 +142,8 @@ def _sum_over_rows(frame: Frame, node: Node, tile: Tile) -> Product:
 
 
 def _emit_panel(frame: Frame, product: Product, panel: Index, vectors: int) -> None:
-    emit, lanes, (a, b, c, rows, depth, add, successor) = frame.emit, frame.layout.lanes, product
+    emit, lanes = frame.emit, frame.layout.lanes
+    a, b, c, rows, depth, add, successor = product
     widest = emit.module.target.vector_registers // 8  # leaves room for six rows of sums, b and a
     assert isinstance(a.run, int)
     block = DEPTH_BLOCK // a.run * a.run
@@ -153,8 +161,9 @@ def _emit_panel(frame: Frame, product: Product, panel: Index, vectors: int) -> N
 
 def emit_product(frame: Frame, node: Node, tile: Tile) -> None:
     """Emit one tile's share of a product."""
+    emit = frame.emit
     operands = _rows_by_weights if node.detail in ("ab", "abT") else _sum_over_rows
-    emit, product = frame.emit, operands(frame, node, tile)
+    product = operands(frame, node, tile)
     ranges = _panel_ranges(frame.layout.columns(node.shape[1]))
     for first, last, vectors in ranges:
         if tile.panel is None:
@@ -171,4 +180,7 @@ def emit_product(frame: Frame, node: Node, tile: Tile) -> None:
 def _panel_ranges(columns: Columns) -> list[tuple[int, int, int]]:
     """Return (first, last, vectors) for the full panels and for a narrower last one."""
     full, rest = divmod(columns.vectors, columns.per_panel)
-    return [(0, full, columns.per_panel)] + [(full, full + 1, rest)] * (rest > 0)
+    ranges = [(0, full, columns.per_panel)]
+    if rest:
+        ranges.append((full, full + 1, rest))
+    return ranges

@@ -60,19 +60,14 @@ def lay_out(variant: Variant) -> Layout:
 
 
 def generate(variant: Variant) -> tuple[Layout, Slots, Module]:
-    layout, slots, module = lay_out(variant), Slots(), Module(variant.target)
+    layout = lay_out(variant)
     plan, target = layout.plan, variant.target
+    slots = Slots()
+    module = Module(target)
     for s, stage in enumerate(plan.stages):
         for g, group in enumerate(stage):
             with Function(module, f"group.{s}.{g}", [POINTER, INT]) as emit:
-                frame = Frame(emit, layout, slots, emit.arguments[1])
-                for node in (kernel.nodes[0] for kernel in group.kernels if group.shape):
-                    if node.is_sparse_product:
-                        sparse.emit_chains(frame, node, variant.signature.sources[0])
-                for tile in _block_tiles(frame, group) if group.shape else _row_tiles(frame):
-                    for direction, kernels in sweeps(group.kernels):
-                        for part in _moments(frame, tile, direction) if direction else [tile]:
-                            _emit_tile(frame, variant, kernels, part)
+                _emit_group(Frame(emit, layout, slots, emit.arguments[1]), variant, group)
 
     with Function(module, "run", [POINTER]) as emit, _subnormals_flushed(emit, target):
         frame = Frame(emit, layout, slots, 0)
@@ -93,9 +88,21 @@ def generate(variant: Variant) -> tuple[Layout, Slots, Module]:
     return layout, slots, module
 
 
+def _emit_group(frame: Frame, variant: Variant, group: Group) -> None:
+    if group.shape:
+        for kernel in group.kernels:
+            if kernel.nodes[0].is_sparse_product:
+                sparse.emit_chains(frame, kernel.nodes[0], variant.signature.sources[0])
+    for tile in _block_tiles(frame, group) if group.shape else _row_tiles(frame):
+        for direction, kernels in sweeps(group.kernels):
+            for part in _moments(frame, tile, direction) if direction else [tile]:
+                _emit_tile(frame, variant, kernels, part)
+
+
 def _row_tiles(frame: Frame) -> Iterator[Tile]:
     """Yield inside a loop over the tiles of this worker's shards of the batch."""
-    emit, layout, rows = frame.emit, frame.layout, frame.of_step("counts")
+    emit, layout = frame.emit, frame.layout
+    rows = frame.of_step("counts")
     worker, workers = frame.integer("worker"), frame.integer("workers")
     shards = layout.shards or workers
     with emit.loop(shards * worker // workers, shards * (worker + 1) // workers) as shard:

@@ -52,7 +52,8 @@ def _dealt_tiles(program: Program, rows: int, workers: int) -> tuple[list[int], 
     for stage in program.layout.plan.stages:
         groups = [group for group in stage if group.shape]
         costs = [program.layout.tile_costs(group, rows) for group in groups]
-        total, before = sum(cost.sum() for cost in costs), 0
+        total = sum(cost.sum() for cost in costs)
+        before = 0
         for group, cost in zip(groups, costs, strict=True):
             owners = (before + cost.cumsum() - cost / 2) * workers // total
             bounds = owners.searchsorted(np.arange(workers + 1))
@@ -64,7 +65,8 @@ def _dealt_tiles(program: Program, rows: int, workers: int) -> tuple[list[int], 
 
 class CompiledRunner:
     def __init__(self, job: Job, n_threads: int | None, precision: str | None) -> None:
-        self._job, self._program = job, compile_program(_variant(job, precision))
+        self._job = job
+        self._program = compile_program(_variant(job, precision))
         self._layout = self._program.layout
 
         self._heights = heights_of(job)
@@ -121,7 +123,8 @@ class CompiledRunner:
     def read(self, part: slice, last: bool = False) -> list[NDArray[Any]]:
         arrays = []
         for index in range(len(self._job.state))[part]:
-            arrays.append(array := np.empty(self._job.state[index].shape, self._layout.dtype))
+            array = np.empty(self._job.state[index].shape, self._layout.dtype)
+            arrays.append(array)
             for stored, plain in self._memory.parts(index, array):
                 plain[...] = stored
             if last:
@@ -132,7 +135,8 @@ class CompiledRunner:
         return int(self._tables[0, self._program.slots["steps_done"]])
 
     def run(self, steps: Steps) -> NDArray[Any]:
-        node, steps = self._layout.plan.output, checked_steps(self._job, steps)
+        node = self._layout.plan.output
+        steps = checked_steps(self._job, steps)
         steps, times = timetable(self._job.timeline, steps, self._heights[STEPS], node.timed)
         order, starts, counts, scalars = steps
         if "chains" in self._program.slots and order is not None:
@@ -140,15 +144,17 @@ class CompiledRunner:
             ends = np.append(0, (indptr[order + 1] - indptr[order]).cumsum(dtype=np.int64))
             if (ends[starts + counts] - ends[starts]).max() > self._most_entries:
                 raise IndexError("The steps do not fit the job's data.")
-        n_steps, sizes = len(starts), counts if times.totals is None else times.totals
+        n_steps = len(starts)
+        sizes = counts if times.totals is None else times.totals
         height = int((sizes if node.timed else counts).sum())
         output = np.empty((height, node.shape[1]) if node.by_row else n_steps, self._layout.dtype)
         arrays = (order, starts, counts, counts.cumsum() - counts, scalars, output, *times)
         addresses = [0 if array is None else array.ctypes.data for array in arrays]
         self._work_asked += n_steps * self._step_work
-        last, last_position = 0, int((starts + counts).max()) - 1
+        last_position = int((starts + counts).max()) - 1
         is_long = self._work_asked >= TEAM_WORK
-        while (first := last) < n_steps:
+        first = 0
+        while first < n_steps:
             team = self._staffed_team(self._staffing.threads if is_long else 1)
             length = WORK_PER_CALL // (self._step_work // team.size + STEP_OVERHEAD)
             last = min(first + max(1, length), n_steps)
@@ -158,6 +164,7 @@ class CompiledRunner:
             if is_long:
                 rows = int(sizes[first:last].sum())
                 self._staffing.report(time.perf_counter() - start, rows, last - first)
+            first = last
         return output
 
 

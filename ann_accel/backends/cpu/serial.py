@@ -75,13 +75,15 @@ class _Machine:
 
     def _number(self, index: int, column: Any, lanes: int | None = None) -> Value:
         """Read from the current row of a dense data array."""
-        dtype, (address, row, stride) = self._signature.sources[index].dtype, self._parts[index]
+        dtype = self._signature.sources[index].dtype
+        address, row, stride = self._parts[index]
         place = self._array(address + self._row * row + stride * column, type_of(dtype))
         return converted(place.load(lanes), dtype, DOUBLE)
 
     def _copy_row(self) -> None:
         """Convert the row once for all units, and end it in zeros up to a whole vector."""
-        columns, whole = self._table.columns, 0
+        columns = self._table.columns
+        whole = 0
         if self._signature.sources[0].adjacent:
             whole = columns - columns % self._lanes
             with self._emit.loop(0, whole, self._lanes) as column:
@@ -96,7 +98,8 @@ class _Machine:
             with self._emit.loop(0, self._table.columns, self._lanes) as column:
                 yield column, (self._scratch + column).load(self._lanes)
             return
-        (data, _, indices), source = self._parts[0], self._signature.sources[0]
+        data, _, indices = self._parts[0]
+        source = self._signature.sources[0]
         with self._emit.loop(*self._span(self._row)) as entry:
             column = (self._array(indices, type_of(source.index_dtypes[1])) + entry).load()
             number = (self._array(data, type_of(source.dtype)) + entry).load()

@@ -21,7 +21,8 @@ MOST_ROWS = 2**32  # NumPy takes 64-bit draws for longer ones.
 
 def _shuffle(module: Module, name: str) -> None:
     with Function(module, name, [POINTER, INT, INT, POINTER]) as emit:
-        rows, (count, draw, state) = Pointer(emit.arguments[0], INT), emit.arguments[1:]
+        rows = Pointer(emit.arguments[0], INT)
+        count, draw, state = emit.arguments[1:]
         last = emit.variable(count - 1)
         with emit.repeat(lambda: last.load() > 0):
             i = last.load()

@@ -27,12 +27,15 @@ class Chains(NamedTuple):
 
 def emit_chains(frame: Frame, node: Node, source: Source) -> None:
     """Emit the sorting of a batch's entries into the blocks of `node`, which is X.T @ b."""
-    emit, layout, entries = frame.emit, frame.layout, Entries(frame, node.args[0], source)
-    (heads, links), used = Chains.of(frame, node), emit.variable(emit.value(0))
+    emit, layout = frame.emit, frame.layout
+    entries = Entries(frame, node.args[0], source)
+    heads, links = Chains.of(frame, node)
+    used = emit.variable(emit.value(0))
     with emit.loop(0, layout.blocks(node.shape)) as block:
         (heads + block).store(0)
     with emit.loop(0, frame.of_step("counts")) as row, emit.loop(*entries.span(row)) as entry:
-        used.store(link := used.load() + LINK_WORDS)
+        link = used.load() + LINK_WORDS
+        used.store(link)
         head = heads + entries.column(entry) // layout.block_height(node.shape)
         for i, word in enumerate((head.load(), entry, row)):
             (links + link + i).store(word)
@@ -78,7 +81,8 @@ def _emit_block(frame: Frame, node: Node, entries: Entries, tile: Tile) -> None:
         for offset in offsets:
             c.at(row, tile.panel, offset).store(emit.value(0.0, frame.vector))
     for entry, row in _chain(frame, node, tile.first_row // layout.block_height(node.shape)):
-        x, own = entries.value(entry).splat(layout.lanes), entries.column(entry) - tile.first_row
+        x = entries.value(entry).splat(layout.lanes)
+        own = entries.column(entry) - tile.first_row
         for offset in offsets:
             term, total = b.at(row, tile.panel, offset), c.at(own, tile.panel, offset)
             total.store(x.multiply_add(term.load(layout.lanes), total.load(layout.lanes)))

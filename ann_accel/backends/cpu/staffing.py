@@ -59,14 +59,16 @@ class Staffing:
     def __init__(self, most: int) -> None:
         self.threads = self._most = most
         self._seconds, self._rows = 0.0, 0
-        self._until_trial, self._try_more = FIRST_TRIAL_SECONDS, False
+        self._until_trial = FIRST_TRIAL_SECONDS
+        self._try_more = False
         self._incumbent: tuple[int, float] | None = None  # during a trial: threads, seconds a row
 
     def report(self, seconds: float, rows: int, steps: int) -> None:
         """Note how long a call took. This may change `threads`."""
         if self._most == 1:
             return
-        self._seconds, self._rows = self._seconds + seconds, self._rows + rows
+        self._seconds += seconds
+        self._rows += rows
         if self._seconds < WINDOW_SECONDS:
             return
         pace = self._seconds / self._rows
@@ -74,9 +76,11 @@ class Staffing:
         if self._incumbent:
             threads, old_pace = self._incumbent
             if pace * CLEAR_GAIN > old_pace:
-                self.threads, self._try_more = threads, not self._try_more
+                self.threads = threads
+                self._try_more = not self._try_more
             lost = max(pace - old_pace, 0.0) * self._rows
-            self._incumbent, self._until_trial = None, max(lost / TRIAL_SHARE, FIRST_TRIAL_SECONDS)
+            self._until_trial = max(lost / TRIAL_SHARE, FIRST_TRIAL_SECONDS)
+            self._incumbent = None
         elif self._until_trial <= 0 and (seconds < steps * LONG_STEP_SECONDS or self.threads == 1):
             self._incumbent = self.threads, pace
             self._try_more = self.threads == 1 or (self._try_more and self.threads < self._most)

@@ -34,7 +34,9 @@ class Target(NamedTuple):
 
     @property
     def vector_bytes(self) -> int:
-        return 64 if self._has("avx512f") else 32 if self._has("avx") else 16
+        if self._has("avx512f"):
+            return 64
+        return 32 if self._has("avx") else 16
 
     @property
     def vector_registers(self) -> int:

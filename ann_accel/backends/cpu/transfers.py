@@ -79,16 +79,18 @@ def emit_gather(frame: Frame, node: Node, source: Source, tile: Tile) -> None:
 def _emit_squares(frame: Frame, node: Node, source: Source, tile: Tile) -> Index:
     """Emit the copy of consecutive rows of a column-major array. Return the columns done."""
     emit, layout, buffer = frame.emit, frame.layout, frame.layout.buffers[node]
-    lanes, size, height = layout.lanes, layout.dtype.itemsize, frame.emit.value(tile.height)
+    lanes, size = layout.lanes, layout.dtype.itemsize
+    height = emit.value(tile.height)
     whole = source.width - source.width % lanes
     if not whole or source.dtype != layout.dtype or layout.plan.timed:
         return 0
     row_stride, column_stride = (frame.integer((name, node.detail)) for name in ("row", "column"))
     fits = frame.integer("order").equal(0) & (height >= lanes)
-    fits &= row_stride.equal(size) & (column_stride & size - 1).equal(0)
+    fits &= row_stride.equal(size) & (column_stride & (size - 1)).equal(0)
     with emit.when(fits):
         first = frame.array(("data", node.detail), frame.real) + frame.data_row(tile.first_row)
-        view, stride = frame.view(buffer, tile.first_row), column_stride >> size.bit_length() - 1
+        view = frame.view(buffer, tile.first_row)
+        stride = column_stride >> (size.bit_length() - 1)
         transpose = emit.module.routine(copies.transpose, layout.dtype, False)
         with emit.loop(0, whole, lanes) as column, emit.loop(0, height, lanes) as start:
             row = (height - lanes).at_most(start)  # The last square overlaps the one before.
@@ -123,7 +125,8 @@ class Entries:
 
 
 def _emit_sparse_gather(frame: Frame, node: Node, source: Source, tile: Tile) -> None:
-    emit, buffer, entries = frame.emit, frame.layout.buffers[node], Entries(frame, node, source)
+    emit, buffer = frame.emit, frame.layout.buffers[node]
+    entries = Entries(frame, node, source)
     view, columns = frame.view(buffer, tile.first_row), buffer.columns
     with emit.loop(0, tile.height) as row:
         with emit.loop(0, columns.width, columns.lanes) as column:
