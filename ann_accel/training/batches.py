@@ -52,14 +52,16 @@ def blocks(
     dtype: np.dtype[Any],
     most_rows: int,
 ) -> Iterator[Block]:
-    for first in range(0, len(order), length := block_rows(size, most_rows)):
+    length = block_rows(size, most_rows)
+    for first in range(0, len(order), length):
         rows = order[first : first + length]
         starts, counts = consecutive(len(rows), size)
         if masses is None:
             yield Block(first, rows, starts, counts, counts)
         else:
             sums = np.add.reduceat(masses.take(rows), starts, dtype=np.float64)
-            if (kept := sums > np.finfo(dtype).smallest_normal).any():
+            kept = sums > np.finfo(dtype).smallest_normal
+            if kept.any():
                 yield Block(first, rows, starts[kept], counts[kept], sums[kept])
 
 
@@ -74,7 +76,8 @@ def in_parts(steps: Steps, part_rows: int) -> tuple[Steps, NDArray[np.int64]]:
     """Cut steps for `Train` into steps for `TrainInParts`. Return also each one's batch."""
     offsets = np.arange(0, steps.counts.max(), part_rows)
     batch, part = np.nonzero(offsets < steps.counts[:, None])
-    remaining, scalars = steps.counts[batch] - offsets[part], steps.scalars[batch]
+    remaining = steps.counts[batch] - offsets[part]
+    scalars = steps.scalars[batch]
     terms, controls = columns_of(scalars)
     controls.last[:] = remaining <= part_rows
     terms.decay[:] *= controls.last  # The L2 term counts once.

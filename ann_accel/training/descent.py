@@ -40,22 +40,25 @@ class Descent:
     ) -> None:
         self._problem, self._rule, self._settings, self._order = problem, rule, settings, order
         self._record, self._memory, self._watcher = record, record.memory, watcher
-        self._validation, self._stops_early = validation, bool(validation and validation.decides)
+        self._validation, self._ready = validation, ready
+        self._stops_early = bool(validation and validation.decides)
         self._first_parameters = record.parameters if self._stops_early else []
-        self._n_rows, self._ready = sum(problem.ranks.gather(order.n_rows)), ready
+        self._n_rows = sum(problem.ranks.gather(order.n_rows))
         self._stack = ExitStack()
         self._validate: Validator | None = None
 
     def run(self, checkpoint: Checkpoint | None = None) -> None:
-        record, limit = self._record, None
+        record = self._record
 
         def after(is_over: bool, is_last: bool) -> None:
             record.is_over = is_over
             if checkpoint and not record.was_cut:
                 checkpoint.offer(record, self._stepper.state, self._order.bookmark, is_last)
 
-        if not (done := len(record.losses)):
+        done = len(record.losses)
+        if not done:
             record.earlier_samples = self._memory.samples
+        limit = None
         try:
             with self._stack:
                 if not record.is_over:
@@ -78,15 +81,19 @@ class Descent:
             )
 
     def _start(self) -> None:
-        record, (max_epochs, _, tol, patience) = self._record, self._settings
+        record = self._record
+        max_epochs, _, tol, patience = self._settings
         ranks, own_rows = self._problem.ranks, self._order.n_rows
         epochs = max_epochs if ranks.size > 1 else epochs_to_come([], max_epochs, patience, tol)
         batch_size = math.ceil(self._rule.batch_size * own_rows / self._n_rows)
         rows = (own_rows * epochs * self._problem.copies, record.earlier_samples, batch_size)
         for _ in range(2):  # What one rank compiles, all do; and then so does the validation.
-            problem = self._problem = self._problem.compiled() if record.compiled else self._problem
+            if record.compiled:
+                self._problem = self._problem.compiled()
+            problem = self._problem
             sizing = size_job(problem.backend, TRAINING, record.parameters, problem.examples, *rows)
-            if record.compiled == (compiled := ranks.any(sizing.compiled)):
+            compiled = ranks.any(sizing.compiled)
+            if compiled == record.compiled:
                 break
             record.compiled = compiled
         self._pays_from = (
@@ -107,7 +114,8 @@ class Descent:
         return self._stepper.weights()
 
     def train(self) -> None:
-        losses, (max_epochs, _, tol, patience) = self._record.losses, self._settings
+        losses = self._record.losses
+        max_epochs, _, tol, patience = self._settings
         if losses and self._pays_from < max_epochs - len(losses):
             to_come = epochs_to_come(
                 losses, max_epochs, patience, None if self._stops_early else tol
@@ -120,7 +128,8 @@ class Descent:
 
     def _epoch(self) -> float:
         """Return the mean of the batches' losses, weighted by their row counts."""
-        backend, memory, total, counted = self._problem.backend, self._memory, 0.0, 0
+        backend, memory = self._problem.backend, self._memory
+        total, counted = 0.0, 0
         seen = self._n_rows
         with closing(self._outcomes()) as outcomes:
             for losses, batch, counts, done in outcomes:
@@ -135,7 +144,8 @@ class Descent:
                 if done < self._n_rows and not (
                     math.isfinite(total) and self._watcher.has_time(done / self._n_rows)
                 ):
-                    seen, self._record.was_cut = done, True
+                    seen = done
+                    self._record.was_cut = True
                     break
         if not counted:
             raise ValueError("sample_weight is zero for every row that is left to train on.")
@@ -154,7 +164,8 @@ class Descent:
     def review(self) -> bool:
         record, loss = self._record, self._record.losses[-1]
         self._watcher.report(f"Iteration {len(record.losses)}, loss = {loss:.8f}")
-        sound, merit = self._is_sound(loss), -loss
+        sound = self._is_sound(loss)
+        merit = -loss
         if self._validate:
             parameters = self.weights()
             held_loss, score = self._validate(parameters) if sound else (math.nan, math.nan)
@@ -162,7 +173,8 @@ class Descent:
             record.scores.append(score)
             self._watcher.report(f"Validation score: {score:f}")
             if self._stops_early:
-                sound, merit = not math.isnan(held_loss), -math.inf if math.isnan(score) else score
+                sound = not math.isnan(held_loss)
+                merit = -math.inf if math.isnan(score) else score
                 if merit > record.best_score:
                     record.best_score, record.best = score, parameters
         if not sound:
@@ -200,7 +212,8 @@ class Descent:
             raise ValueError(self._divergence(parameters))
         kept = "its best epoch's weights" if record.best else "the weights that it started with"
         record.warning = f"{self._divergence(parameters)} The model keeps {kept}."
-        record.best, self._memory.moments = record.best or self._first_parameters, []
+        record.best = record.best or self._first_parameters
+        self._memory.moments = []
 
     def _divergence(self, parameters: Parameters) -> str:
         losses = self._record.losses

@@ -21,7 +21,8 @@ class Watcher:
     """Follows a solver's iterations, and may end them. This one only keeps the time."""
 
     def __init__(self, max_seconds: float | None = None) -> None:
-        self.started, self.max_seconds = time.monotonic(), max_seconds or math.inf
+        self.started = time.monotonic()
+        self.max_seconds = max_seconds or math.inf
 
     def has_time(self, share: float = 0.0) -> bool:
         """Hear how much of the current epoch is done, and say whether to go on."""
@@ -67,12 +68,16 @@ def run_epochs(
         if settings.shuffle:
             learner.shuffle()
         learner.train()
-        is_over, has_time = learner.review() | watcher.end(learner.weights), watcher.has_time()
+        is_over = learner.review()
+        is_over |= watcher.end(learner.weights)
+        has_time = watcher.has_time()
         now = time.monotonic()
         is_tight = now + 3 * (now - began) >= watcher.started + watcher.max_seconds
         after(is_over, is_over or is_tight or epoch == settings.max_epochs)
-        if is_over or not has_time:
-            return None if is_over else "max_time"
+        if is_over:
+            return None
+        if not has_time:
+            return "max_time"
     return "max_iter"
 
 

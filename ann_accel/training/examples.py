@@ -43,7 +43,8 @@ class Examples(NamedTuple):
     @property
     def stays_sparse(self) -> bool:
         """Whether compiled code should multiply by X entry by entry. It cannot centre it so."""
-        X, spread = self.X, SPREAD_IN_PREDICTION if self.y is None else SPREAD_IN_TRAINING
+        X = self.X
+        spread = SPREAD_IN_PREDICTION if self.y is None else SPREAD_IN_TRAINING
         wide = scipy.sparse.issparse(X) and X.shape[1] > spread * (X.nnz / X.shape[0] + 4)
         return wide and not self.statistics
 
@@ -65,7 +66,8 @@ class Examples(NamedTuple):
         return np.add.reduceat(self.weight[:, 0], self.bounds[:-1], dtype=np.float64)
 
     def total_mass(self, rows: Rows | None = None) -> float:
-        if (masses := self.masses()) is None:
+        masses = self.masses()
+        if masses is None:
             return self.n_rows if rows is None else len(rows)
         return float((masses if rows is None else masses[rows]).sum(dtype=np.float64))
 
@@ -82,10 +84,9 @@ class Examples(NamedTuple):
 
     def subset(self, rows: Rows) -> "Examples":
         """Copy some of the rows."""
-        targets, bounds = self.target_rows(rows), self.bounds
+        targets = self.target_rows(rows)
         y, weight = (None if array is None else array[targets] for array in (self.y, self.weight))
-        if bounds is not None:
-            bounds = np.append(0, np.diff(bounds)[rows].cumsum())
+        bounds = None if self.bounds is None else np.append(0, np.diff(self.bounds)[rows].cumsum())
         X = take(self.X, self.input_rows(rows))
         return self._replace(X=X, y=y, weight=weight, bounds=bounds)
 
@@ -97,11 +98,14 @@ class Examples(NamedTuple):
     def job(
         self, function: StepFunction, state: Sequence[NDArray[Any]], n_scalars: int, max_rows: int
     ) -> Job:
-        data, timeline = self.data, None
+        data = self.data
+        timeline = None
         if self.bounds is not None:
             timeline = Timeline(self.bounds, (True, *[self.stepwise] * (len(data) - 1)))
-        function = Behind(prepared, Statistics, function) if self.statistics else function
-        function = Behind(expanded, Expansion, function) if self.expansion else function
+        if self.statistics:
+            function = Behind(prepared, Statistics, function)
+        if self.expansion:
+            function = Behind(expanded, Expansion, function)
         state = [*state, *self.statistics, *self.expansion]
         return Job(function, state, data, n_scalars, max_rows, timeline, self.stays_sparse)
 

@@ -23,7 +23,8 @@ def minimize(
     problem: Problem, record: Record, max_iter: int, max_fun: int, tol: float, watcher: Watcher
 ) -> float:
     """Train `record.parameters`, and return their cost."""
-    start, asked_to_stop = record.parameters, False
+    start = record.parameters
+    asked_to_stop = False
     pieces = list(pairwise(accumulate((array.size for array in start), initial=0)))
 
     def packed(arrays: Parameters) -> NDArray[np.float64]:
@@ -39,7 +40,8 @@ def minimize(
         record.parameters, record.has_moved = unpacked(intermediate_result.x), True
         record.losses.append(float(intermediate_result.fun))
         watcher.report(f"Iteration {len(record.losses)}, loss = {record.losses[-1]:.8f}")
-        if (asked_to_stop := watcher.end(lambda: record.parameters)) or not watcher.has_time():
+        asked_to_stop = watcher.end(lambda: record.parameters)
+        if asked_to_stop or not watcher.has_time():
             raise StopIteration
 
     # SciPy ships a BLAS of its own, whose idle threads would spin on the gradient's cores.

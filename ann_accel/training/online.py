@@ -44,9 +44,11 @@ def used_columns(X: Any) -> tuple[Any, Any] | None:
     """If X is sparse and most columns are empty, return the others, and X with those plus one."""
     if not (hasattr(X, "nnz") and X.nnz < X.shape[1]):
         return None
-    indices, is_used = X.indices[: X.nnz], np.zeros(X.shape[1], bool)
+    indices = X.indices[: X.nnz]
+    is_used = np.zeros(X.shape[1], bool)
     is_used[indices] = True
-    columns, numbers = np.flatnonzero(is_used), np.empty(X.shape[1], indices.dtype)
+    columns = np.flatnonzero(is_used)
+    numbers = np.empty(X.shape[1], indices.dtype)
     numbers[columns] = np.arange(len(columns))
     parts = X.data[: X.nnz], numbers.take(indices), X.indptr
     return columns, type(X)(parts, (X.shape[0], len(columns) + 1))
@@ -84,16 +86,18 @@ class Online:
         self._backend, self._examples, self._penalties = backend, examples, penalties
         self._settings, self._verbose, self._score = settings, verbose, score
         n = len(start.bias)
-        self._wide = np.zeros((1 + (penalties.l1 > 0), *start.weights.shape))
-        self._wide[0], self._narrow = start.weights, np.zeros((len(Units._fields), n, 1))
+        self._wide = np.zeros((2 if penalties.l1 > 0 else 1, *start.weights.shape))
+        self._wide[0] = start.weights
+        self._narrow = np.zeros((len(Units._fields), n, 1))
         units = Units(*self._narrow[..., 0])
         units.bias[:], units.label[:] = start.bias, start.label
         units.inside[:], units.outside[:] = start.inside, start.outside
         self._penalized = bool(penalties.l1 or penalties.l2)
         if self._penalized:
             units.squares[:], units.sizes[:] = (norm[:, 0] for norm in norms(np, self._wide[0]))
-        self._active, self._stale, self._reference = np.arange(n), np.zeros(n), np.full(n, -np.inf)
-        self._scale, self._owed, self._n_rows = 1.0, 0.0, 0
+        self._active = np.arange(n)
+        self._stale, self._reference = np.zeros(n), np.full(n, -np.inf)
+        self._scale, self._owed = 1.0, 0.0
         self.mistakes: list[NDArray[np.int64]] = []
 
     def run(self, order: RowOrder) -> bool:
@@ -111,17 +115,22 @@ class Online:
 
     def train(self) -> None:
         rows = self._order.training
-        X, (rate, fits_bias, l2, l1) = self._examples.X, self._penalties
+        X = self._examples.X
+        rate, fits_bias, l2, l1 = self._penalties
         sparse = hasattr(X, "nnz")
         entries = X.nnz // X.shape[0] + 1 if sparse else X.shape[1]
         size = min(BLOCK_ROWS, BLOCK_WORK // (entries * len(self._active)))
-        if (shrink := max(1.0 - rate * l2, SMALLEST_SCALE)) < 1:
+        shrink = max(1.0 - rate * l2, SMALLEST_SCALE)
+        if shrink < 1:
             size = min(size, int(math.log(SMALLEST_SCALE) / math.log(shrink)))
-        bias_rate = fits_bias * (SPARSE_BIAS_RATE if sparse else 1.0)
+        size = max(size, 1)
+        bias_rate = 0.0
+        if fits_bias:
+            bias_rate = SPARSE_BIAS_RATE if sparse else 1.0
         units = Units(*self._narrow)
         units.cost[self._active] = units.mistakes[self._active] = 0.0
         self._write()
-        for first in range(0, len(rows), size := max(size, 1)):
+        for first in range(0, len(rows), size):
             block = rows[first : first + size]
             changing: tuple[Any, ...] = (1.0, 1.0, 0.0)
             if self._penalized:
@@ -134,7 +143,6 @@ class Online:
                 self._read()
                 self._write()
         self._read()
-        self._n_rows = len(rows)
 
     def _write(self) -> None:
         which = self._which()
@@ -161,7 +169,7 @@ class Online:
                 f"Floating-point under-/overflow occurred at epoch #{len(self.mistakes)}. "
                 "Scale the inputs, or lower eta0."
             )
-        costs = units.cost / self._n_rows
+        costs = units.cost / len(self._order.training)
         scores = self._score(self.weights()) if self._score else -costs
         if self._verbose:
             line = f"{self.mistakes[-1].sum()} mistakes, objective = {costs.mean():.6f}"

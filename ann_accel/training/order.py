@@ -50,7 +50,8 @@ class RowOrder:
     """Draws what scikit-learn draws: a split, then each epoch a shuffle of the last order."""
 
     def __init__(self, split: Split, source: np.random.RandomState | Bookmark) -> None:
-        self._key, self._shuffles = split.key, 0
+        self._key = split.key
+        self._shuffles = 0
         # Made when first needed: that takes half as long as a one-row call, which has no draw.
         self._random: np.random.RandomState | None = None
         self._prepared: tuple[Rows, dict[str, Any]] | None = None  # with the state before it

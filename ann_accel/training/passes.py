@@ -45,7 +45,8 @@ def predict(
     sizing = size_job(backend, PREDICTING, parameters, examples, total_rows, earlier_rows)
     job = examples.job(function, parameters, 0, sizing.step_rows)
     # Compiled code checks each row while it is in the cache, and so reads X only once.
-    if guards := bool(examples.check) and sizing.compiled and backend.name == "cpu":
+    guards = bool(examples.check) and sizing.compiled and backend.name == "cpu"
+    if guards:
         job = job._replace(function=Guarded(job.function))
     else:
         check()
@@ -64,7 +65,9 @@ class Objective:
     """
 
     def __init__(self, problem: Problem, parameters: Parameters, calls: int = 1) -> None:
-        self._problem, self._zeros, self._stack = problem, zeros_like(parameters), ExitStack()
+        self._problem = problem
+        self._zeros = zeros_like(parameters)
+        self._stack = ExitStack()
         self._mass = sum(problem.ranks.gather(problem.examples.total_mass()))
         if not self._mass:
             raise ValueError("sample_weight is zero for every row.")
@@ -79,7 +82,8 @@ class Objective:
         # Dropout's masks follow the rows' places in a step, so it takes them all at once.
         step_rows = n_rows if problem.model.drops_out else sizing.step_rows
         starts, counts = consecutive(n_rows, step_rows)
-        terms, once = problem.terms(self._mass), (starts == 0) & (problem.ranks.rank == 0)
+        terms = problem.terms(self._mass)
+        once = (starts == 0) & (problem.ranks.rank == 0)
         scalars = table(len(starts), terms._replace(decay=terms.decay * once))
         self._steps = Steps(None, starts, counts, scalars)
         self._calls_left = sizing.break_even / n_rows
@@ -97,7 +101,8 @@ class Objective:
         self._runner.write(parameters + self._zeros)
         costs = self._problem.backend.library.download(self._runner.run(self._steps))
         gradient = self._runner.read(slice(len(parameters), 2 * len(parameters)))
-        cost, ranks = np.array([costs.sum(dtype=np.float64)]), self._problem.ranks
+        ranks = self._problem.ranks
+        cost = np.array([costs.sum(dtype=np.float64)])
         return ranks.add(cost).item(), [ranks.add(array) for array in gradient]
 
     def __enter__(self) -> Self:

@@ -73,7 +73,8 @@ def _apportion(counts: Rows, seats: int, random: np.random.RandomState) -> Rows:
     shares = quotas.astype(np.int64)
     remainders = quotas - shares
     for remainder in np.unique(remainders)[::-1]:
-        if not (left := seats - shares.sum()):
+        left = seats - shares.sum()
+        if not left:
             break
         shares[random.permutation(np.flatnonzero(remainders == remainder))[:left]] += 1
     return shares

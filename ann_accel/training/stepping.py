@@ -37,9 +37,11 @@ class Stepper:
         self, problem: Problem, rule: Rule, record: Record, sizing: Sizing, n_rows: int
     ) -> None:
         self._problem, self._rule, self._sizing, self._n_rows = problem, rule, sizing, n_rows
-        self._record, self._memory, self._stack = record, record.memory, ExitStack()
-        parameters, n_moments = record.parameters, rule.method.optimizer.n_moments
+        self._record, self._memory = record, record.memory
+        self._stack = ExitStack()
+        parameters = record.parameters
         self._dtype, self._n = parameters[0].dtype, len(parameters)
+        n_moments = rule.method.optimizer.n_moments
         if len(self._memory.moments) != n_moments * self._n:
             self._memory.moments, self._memory.updates = zeros_like(parameters) * n_moments, 0
         # A seed that was drawn would change scikit-learn's shuffles.
@@ -61,7 +63,8 @@ class Stepper:
         job = examples.job(function, state, n_scalars, self._sizing.step_rows)
         self._runner = self._stack.enter_context(self._sizing.load(job))
         self._stack.callback(self._unload)
-        self._masses, self.is_loaded = examples.masses(), True
+        self._masses = examples.masses()
+        self.is_loaded = True
 
     def _unload(self) -> None:
         self._record.parameters, self._memory.moments = self.state(last=True)
@@ -130,17 +133,20 @@ class SharedStepper(Stepper):
             masses = None if self._masses is None else self._masses[own]
             sums = np.bincount(np.arange(len(counts)).repeat(counts), masses, len(counts))
             totals, weights = ranks.add(np.array([counts, sums], np.float64))
-            if (kept := weights > np.finfo(self._dtype).smallest_normal).any():
+            kept = weights > np.finfo(self._dtype).smallest_normal
+            if kept.any():
                 scalars = self._scalars(places[:-1][kept], weights[kept])
                 each = zip(starts[kept], counts[kept], scalars, strict=True)
                 losses = [self._step(own[start : start + count], row) for start, count, row in each]
-                batch, counted = np.arange(len(losses)), totals[kept].astype(np.int64)
-                yield Outcome(np.array(losses), batch, counted, end)
+                counted = totals[kept].astype(np.int64)
+                yield Outcome(np.array(losses), np.arange(len(losses)), counted, end)
 
     def _step(self, rows: Rows, scalars: Any) -> float:
         ranks, download = self._problem.ranks, self._problem.backend.library.download
-        sums = slice(first := self._n + len(self._memory.moments), first + self._n)
-        cost, one = np.zeros(1, self._dtype), np.ones(1, np.int64)
+        first = self._n + len(self._memory.moments)
+        sums = slice(first, first + self._n)
+        cost = np.zeros(1, self._dtype)
+        one = np.ones(1, np.int64)
         if len(rows):
             whole = Steps(rows, 0 * one, len(rows) * one, scalars[None])
             steps, _ = in_parts(whole, self._sizing.step_rows)

@@ -34,9 +34,11 @@ def validator(
 ) -> Iterator[Validator]:
     """Yield a function from weights to their loss and score, or to NaNs if they have diverged."""
     examples, rows, readout, score, _ = validation
-    if not (total := sum(problem.ranks.gather(examples.total_mass(rows)))):
+    total = sum(problem.ranks.gather(examples.total_mass(rows)))
+    if not total:
         raise ValueError("sample_weight is zero for every row that early_stopping holds out.")
-    function, zero = Evaluate(problem.model, readout), [np.zeros(1, parameters[0].dtype)]
+    function = Evaluate(problem.model, readout)
+    zero = [np.zeros(1, parameters[0].dtype)]
     terms = Terms(1 / total, setting=problem.setting)
     n_rows = examples.n_rows if rows is None else len(rows)
     sizing = size_job(problem.backend, PREDICTING, parameters, examples, n_rows * calls)
