@@ -89,14 +89,15 @@ def check_gradients(
     with passes.Objective(problem, parameters) as cost_and_gradient:
         gradient = cost_and_gradient(parameters)[1]
 
-    random, rows = check_random_state(random_state), []
+    random = check_random_state(random_state)
+    entries = []
     for i, array in enumerate(gradient):
         picks = random.choice(array.size, min(array.size, max_parameters), replace=False)
-        rows += [(i, pick) for pick in picks.tolist()]
+        entries += [(i, pick) for pick in picks.tolist()]
     depth = sum(array.ndim == 1 for array in parameters)
-    layer = np.array([i // 2 if i < 2 * depth else i - 2 * depth for i, _ in rows])
-    analytic = np.array([gradient[i].flat[pick] for i, pick in rows])
-    differences = _central_differences(problem, parameters, rows, step)
+    layer = np.array([i // 2 if i < 2 * depth else i - 2 * depth for i, _ in entries])
+    analytic = np.array([gradient[i].flat[pick] for i, pick in entries])
+    differences = _central_differences(problem, parameters, entries, step)
     checked = np.array([value is not None for value in differences])
     numeric = np.array(differences, dtype=np.float64)
 
@@ -104,8 +105,10 @@ def check_gradients(
         a, b = numeric[chosen & checked], analytic[chosen & checked]
         if not (np.isfinite(a).all() and np.isfinite(b).all()):
             return math.inf
+        if not a.size:
+            return math.nan
         size = np.linalg.norm(a) + np.linalg.norm(b)
-        return float(np.linalg.norm(a - b) / size) if size else 0.0 if a.size else math.nan
+        return float(np.linalg.norm(a - b) / size) if size else 0.0
 
     errors = tuple(error(layer == j) for j in range(depth))
     counts = int(checked.sum()), int((~checked).sum())
@@ -116,19 +119,22 @@ def _central_differences(
     problem: Problem, parameters: Parameters, entries: list[tuple[int, int]], step: float
 ) -> list[float | None]:
     """Differentiate by each (array, flat index), or give None where a kink is in the way."""
-    model, copies = problem.model, [np.array(array, order="C") for array in parameters]
-    terms, piece = problem.terms(problem.examples.total_mass()), model.loss.piece
+    model = problem.model
+    copies = [np.array(array, order="C") for array in parameters]
+    terms = problem.terms(problem.examples.total_mass())
     with inspecting(problem.backend, copies, problem.examples) as (xp, weights, data, _):
         batch = Batch(*data)
 
         def evaluate(i: int, index: int, shift: float) -> tuple[float, list[Any]]:
             """Return the cost, and the side of the kink that each unit is on."""
-            flat, old = xp.reshape(weights[i], (-1,)), float(parameters[i].flat[index])
+            flat = xp.reshape(weights[i], (-1,))
+            old = float(parameters[i].flat[index])
             flat[index] = old + shift
             value, _, seen = cost(xp, model, weights, batch, terms)
             flat[index] = old
             sides = [z > 0.0 for z in seen.sums[:-1] if model.wiring.activation.kinked]
-            sides += [piece(seen.sums[-1] - batch.y, problem.setting)] if piece else []
+            if model.loss.piece:
+                sides.append(model.loss.piece(seen.sums[-1] - batch.y, problem.setting))
             return float(value), sides
 
         return [_difference(xp, evaluate, entry, step) for entry in entries]
@@ -138,7 +144,8 @@ def _difference(
     xp: Any, evaluate: Callable[..., Any], entry: tuple[int, int], step: float
 ) -> float | None:
     for shift in (step * factor for factor in KINK_STEPS):
-        (above, sides), (below, other_sides) = evaluate(*entry, shift), evaluate(*entry, -shift)
+        above, sides = evaluate(*entry, shift)
+        below, other_sides = evaluate(*entry, -shift)
         if all(xp.all(a == b) for a, b in zip(sides, other_sides, strict=True)):
             return (above - below) / (2 * shift)
     return None

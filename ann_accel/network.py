@@ -77,14 +77,15 @@ class Network:
         self.activation, self.loss = activation, loss
         self.backend, self.jit, self.n_threads = backend, jit, n_threads
         self.costs: list[float] = []
-        model, _ = self._model(), self._backend()
+        model = self._model()
+        self._backend()  # A backend that cannot run is refused now.
         if all(np.isscalar(size) for size in layers):
             if len(layers) < 2 or not all(isinstance(n, Integral) and int(n) > 0 for n in layers):
                 raise ValueError(f"layers needs two or more whole, positive sizes, not {layers}.")
-            sizes, random = [int(size) for size in layers], check_random_state(random_state)
-            self.thetas = _thetas(
-                initial_parameters(sizes, model.wiring, random, _FLOAT64, "layers")
-            )
+            sizes = [int(size) for size in layers]
+            random = check_random_state(random_state)
+            drawn = initial_parameters(sizes, model.wiring, random, _FLOAT64, "layers")
+            self.thetas = _thetas(drawn)
         else:
             self.thetas = list(layers)
             self.thetas = _thetas(self._parameters())
@@ -172,23 +173,14 @@ class Network:
         self, X: Any, Y: Any, sample_weight: Any = None, alpha: float = 0.0
     ) -> tuple[Problem, Parameters]:
         """Return the cost on X and Y as `training` takes it, and the weights."""
-        model, parameters, X = self._model(), self._parameters(), self._inputs(X)
+        model = self._model()
+        parameters = self._parameters()
+        X = self._inputs(X)
         if model.wiring.activation.slope is None:
             raise ValueError(f'activation="{self.activation}" is forward only: it has no gradient.')
         if not 0 <= alpha < np.inf:
             raise ValueError(f"alpha must be finite and not negative, not {alpha}.")
-        refuse_masked(Y := to_host(Y), "Y")
-        Y = as_matrix(np.reshape(Y, (-1, 1)) if np.ndim(Y) == 1 else Y, "Y")
-        if Y.shape != (expected := (X.shape[0], self.sizes[-1])):
-            raise ValueError(f"Y has shape {Y.shape}, not {expected}. Classes go in one-hot.")
-        Y = Y if isinstance(Y, np.ndarray) else Y.toarray()
-        output = model.loss.output
-        if output != "identity" and (Y.min() < 0 or (output != "exp" and Y.max() > 1)):
-            raise ValueError(
-                f"Y runs from {Y.min()} to {Y.max()}, beyond what {output} outputs can."
-            )
-        if output == "softmax" and not np.allclose(Y.sum(axis=1), 1):
-            raise ValueError('With loss="log_loss", each row of Y must sum to one.')
+        Y = _targets(Y, (X.shape[0], self.sizes[-1]), model.loss.output)
         examples = Examples(X, Y, as_weights(sample_weight, len(Y)))
         check_weights(examples.weight)
         setting = model.loss.setting[1] if model.loss.setting else 0.0
@@ -211,8 +203,9 @@ class Network:
         return Model(Multilayer(ACTIVATIONS[self.activation]), LOSSES[self.loss])
 
     def _output_function(self) -> Any:
-        (activation, *_), loss, *_ = self._model()
-        return (OUTPUTS[loss.output] if activation.slope else activation).function
+        model = self._model()
+        activation = model.wiring.activation
+        return OUTPUTS[model.loss.output].function if activation.slope else activation.function
 
     def _inputs(self, X: Any) -> Any:
         X = for_precision(as_matrix(X), _FLOAT64)
@@ -235,6 +228,20 @@ class Network:
                 )
             parameters += [theta[:, 1:].T, theta[:, 0]]
         return parameters
+
+
+def _targets(Y: Any, shape: tuple[int, int], output: str) -> NDArray[Any]:
+    Y = to_host(Y)
+    refuse_masked(Y, "Y")
+    Y = as_matrix(np.reshape(Y, (-1, 1)) if np.ndim(Y) == 1 else Y, "Y")
+    if Y.shape != shape:
+        raise ValueError(f"Y has shape {Y.shape}, not {shape}. Classes go in one-hot.")
+    Y = Y if isinstance(Y, np.ndarray) else Y.toarray()
+    if output != "identity" and (Y.min() < 0 or (output != "exp" and Y.max() > 1)):
+        raise ValueError(f"Y runs from {Y.min()} to {Y.max()}, beyond what {output} outputs can.")
+    if output == "softmax" and not np.allclose(Y.sum(axis=1), 1):
+        raise ValueError('With loss="log_loss", each row of Y must sum to one.')
+    return Y
 
 
 def _thetas(parameters: Parameters) -> list[NDArray[np.float64]]:

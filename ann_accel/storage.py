@@ -67,7 +67,8 @@ def encoded(value: Any, tensors: dict[str, Any], name: str = "") -> Any:
 def _array(array: Any, tensors: dict[str, Any] | None, name: str) -> Any:
     if tensors is not None and array.dtype in _TENSOR_TYPES and array.ndim and array.size:
         transposed = array.flags.f_contiguous and not array.flags.c_contiguous  # BLAS rounds by it.
-        name += "'" * (name in tensors) * len(tensors)
+        if name in tensors:
+            name += "'" * len(tensors)
         tensors[name] = np.ascontiguousarray(array.T if transposed else array)
         return {"transposed" if transposed else "tensor": name}
     if array.dtype.kind not in "biufUSOMmT":
@@ -118,7 +119,8 @@ def _digest(content: str, tensors: dict[str, Any]) -> str:
 def write(path: Any, kind: str, content: Any) -> None:
     """Replace a file all at once. Whatever goes wrong, the old one stays whole."""
     tensors: dict[str, Any] = {}
-    text, path = json.dumps(encoded(content, tensors)), Path(os.fsdecode(path)).resolve()
+    text = json.dumps(encoded(content, tensors))
+    path = Path(os.fsdecode(path)).resolve()
     metadata = {"format": FORMAT, "version": str(VERSION), "kind": kind, "content": text}
     payload = safetensors.numpy.save(tensors, metadata | {"sha256": _digest(text, tensors)})
     partial = path.with_name(PARTIAL.format(path.name, uuid.uuid4().hex[:8]))
@@ -149,7 +151,8 @@ def read(path: Any, kind: str) -> Any:
         metadata = file.metadata() or {}
         if metadata.get("format") != FORMAT:
             raise ValueError(f"{path} is a safetensors file, but no ann_accel {kind}.")
-        if (version := metadata.get("version", "")).isdecimal() and int(version) > VERSION:
+        version = metadata.get("version", "")
+        if version.isdecimal() and int(version) > VERSION:
             raise ValueError(
                 f"{path} has format version {version}, which is newer than this ann_accel's "
                 f"{VERSION}. Upgrade ann_accel to read it."
@@ -158,10 +161,8 @@ def read(path: Any, kind: str) -> Any:
             raise ValueError(f"{path} holds a {metadata.get('kind')}, and not a {kind}.")
         try:
             tensors = {name: np.array(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118
-            if (version, metadata["sha256"]) != (
-                str(VERSION),
-                _digest(metadata["content"], tensors),
-            ):
+            is_intact = metadata["sha256"] == _digest(metadata["content"], tensors)
+            if not (is_intact and version == str(VERSION)):
                 raise ValueError("its checksum does not match")
             return _decoded(json.loads(metadata["content"]), tensors)
         except Exception as error:

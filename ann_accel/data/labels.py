@@ -96,9 +96,11 @@ def class_weights(
             )
         totals = count()
         return totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, totals.max())
-    setting, labels = setting or {}, classes.tolist()
+    setting = setting or {}
+    labels = classes.tolist()
     # A fold may lack a class, so a stray key counts as a slip only where some class has none.
-    if (stray := setting.keys() - set(labels)) and set(labels) - setting.keys():
+    stray = setting.keys() - set(labels)
+    if stray and set(labels) - setting.keys():
         raise ValueError(f"class_weight names {list(stray)}, but the classes are {labels}.")
     weights = [setting.get(label, 1.0) for label in labels]
     if not (all(isinstance(w, Real) and 0 <= float(w) < np.inf for w in weights) and any(weights)):

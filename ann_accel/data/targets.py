@@ -15,14 +15,17 @@ def as_target_array(y: Any, warn: bool = True) -> NDArray[Any]:
     """Return y as a dense array, with a single column flattened."""
     if y is None:
         raise ValueError("This estimator requires y to be passed, but the target y is None.")
-    refuse_masked(y := to_host(y), "y")
-    given, y = y, _dense(y) if scipy.sparse.issparse(y) else np.asarray(y)
+    given = to_host(y)
+    refuse_masked(given, "y")
+    y = _dense(given) if scipy.sparse.issparse(given) else np.asarray(given)
     if isinstance(given, list | tuple) and _may_have_lost_values(y):
         y = np.array(given, dtype=object)
     elif y.dtype.kind == "f" and not isinstance(given, np.ndarray) and np.isnan(y).any():
         # A column of whole numbers or categories with gaps has been turned into floats.
-        listing = (getattr(given, name, None) for name in ("to_pylist", "to_list", "tolist"))
-        y = np.array(method(), dtype=object) if (method := next(filter(None, listing), None)) else y
+        for name in ("to_pylist", "to_list", "tolist"):
+            if listing := getattr(given, name, None):
+                y = np.array(listing(), dtype=object)
+                break
     if y.ndim not in (1, 2):
         raise ValueError(f"y should be a 1d array or a matrix, but it has shape {y.shape}.")
     return column_or_1d(y, warn=warn) if y.shape[1:] == (1,) else y
@@ -64,7 +67,8 @@ def as_weights(sample_weight: Any, n_rows: int) -> NDArray[Any] | None:
 
 def check_weights(weight: NDArray[Any] | None, dtype: Any = np.float64) -> None:
     """Refuse the weights of a whole data set if they leave nothing to learn from."""
-    if not (largest := 1.0 if weight is None else float(weight.max())):
+    largest = 1.0 if weight is None else float(weight.max())
+    if not largest:
         raise ValueError("sample_weight is zero for every row, so there is nothing to learn from.")
     if largest < float(np.finfo(dtype).smallest_normal):
         raise ValueError(

@@ -115,14 +115,16 @@ class BaseModel(BaseEstimator):
 
     def _has_own_columns(self, given: Any, width: int) -> bool:
         """Pass the usual inputs quickly, since scikit-learn's check outlasts a small prediction."""
-        if (names := getattr(self, "feature_names_in_", None)) is not None:
+        names = getattr(self, "feature_names_in_", None)
+        if names is not None:
             return hasattr(given, "iloc") and given.columns.tolist() == list(names)
         nameless = isinstance(given, np.ndarray) or scipy.sparse.issparse(given)
         return nameless and width == getattr(self, "n_features_in_", None)
 
     def _with_targets(self, inputs: Examples, y: Any, weight: Any, reset: bool) -> Examples:
         """Add y, not yet encoded, and the sample weights."""
-        y, n = as_target_array(y), inputs.X.shape[0] if inputs.stepwise else inputs.n_rows
+        y = as_target_array(y)
+        n = inputs.X.shape[0] if inputs.stepwise else inputs.n_rows
         if not len(y):
             raise ValueError("y is empty.")
         if n != len(y):
@@ -142,7 +144,8 @@ class BaseModel(BaseEstimator):
             return None, 0
         if isinstance(y, str) and type(X).__module__ == "pyarrow.lib":  # A table, with its target.
             X = import_module("pyarrow.dataset").dataset(X)
-        if (arrow := sys.modules.get("pyarrow.dataset")) and isinstance(X, arrow.Dataset):
+        arrow = sys.modules.get("pyarrow.dataset")
+        if arrow and isinstance(X, arrow.Dataset):
             from ann_accel.data.datasets import ArrowSource
 
             names = getattr(self, "feature_names_in_", None) if by_name else None
@@ -150,8 +153,11 @@ class BaseModel(BaseEstimator):
         room = math.inf
         if isinstance(X, np.ndarray):
             check_mapping(X, "X")
-            room = CARD_SHARE * backend.library.room() if X.nbytes > memory.SMALL_BYTES else room
-            most = self.max_memory or (X.nbytes <= memory.SMALL_BYTES and math.inf)
+            most = self.max_memory
+            if X.nbytes > memory.SMALL_BYTES:
+                room = CARD_SHARE * backend.library.room()
+            elif not most:
+                most = math.inf
             if X.nbytes <= room and not (is_on_disk(X) and X.nbytes > (most or memory.share())):
                 return None, 0
         elif not is_on_disk(X):
@@ -166,7 +172,8 @@ class BaseModel(BaseEstimator):
         if source is None:
             yield data
         else:
-            with (piece := source.whole(budget)).located():
+            piece = source.whole(budget)
+            with piece.located():
                 yield piece, piece.y, piece.weight
 
     def _piecewise(self, X: Any, answer: Callable[[backends.Backend, Any], Any]) -> Any:
@@ -175,12 +182,16 @@ class BaseModel(BaseEstimator):
         source, budget = self._source(backend, X)
         if source is None:
             return answer(backend, X)
-        answers, sparse = Collector(source.n_rows, on_disk=False), []
+        answers = Collector(source.n_rows, on_disk=False)
+        sparse = []
         with closing(ahead(source.pieces(budget))) as pieces:
             for piece in pieces:
                 with piece.located():
                     own = answer(backend, piece)
-                sparse.append(own) if scipy.sparse.issparse(own) else answers.add(own)
+                if scipy.sparse.issparse(own):
+                    sparse.append(own)
+                else:
+                    answers.add(own)
         return scipy.sparse.vstack(sparse, "csr") if sparse else answers.result()
 
     def _comparisons(self, X: Any, y: Any, weight: Any) -> Iterator[tuple[Any, Any, Any]]:

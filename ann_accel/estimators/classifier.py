@@ -145,13 +145,14 @@ class Classifier(ClassifierMixin, BaseNetwork):
         elif self._multilabel != (y.ndim == 2):
             kind = "several labels" if self._multilabel else "one class"
             raise ValueError(f"The model was fitted with {kind} a row, but y has shape {y.shape}.")
-        listed = found if self._multilabel and fresh and classes is not None else classes
-        listed = None if self._multilabel and not fresh else listed
-        known = agreed_classes(None if fresh else self.classes_, found, listed, partial)
+        if self._multilabel and classes is not None:
+            classes = found if fresh else None
+        known = agreed_classes(None if fresh else self.classes_, found, classes, partial)
         if fresh:
             self.classes_: Any = known
 
-        encoded, loss = encode(y, own, self.classes_), LOSSES[_ON_LOGISTIC_OUTPUTS[self.loss]]
+        encoded = encode(y, own, self.classes_)
+        loss = LOSSES[_ON_LOGISTIC_OUTPUTS[self.loss]]
         if self._multilabel:
             return Targets(encoded, y.shape[1], loss)
         if len(self.classes_) <= 2:

@@ -160,7 +160,8 @@ class BaseNetwork(CallbackSupportMixin, Predicting, metaclass=ABCMeta):
     def as_problem(self, X: Any, y: Any, sample_weight: Any = None) -> tuple[Problem, Parameters]:
         """Return the cost that training on X and y would minimise, and the weights, in float64."""
         self._check_single("check_gradients")
-        backend, dtype = self._backend(), np.dtype(np.float64)
+        backend = self._backend()
+        dtype = np.dtype(np.float64)
         supply = InMemory(self, backend, Call((X, y, sample_weight), partial=True), False, ALONE)
         if not supply.n_rows:
             raise ValueError("Every row lacks a value.")

@@ -37,23 +37,29 @@ def _are_alike(y: Any, predicted: Any) -> bool:
 
 
 def accuracy(parts: Parts) -> float:
-    if len(first := list(islice(parts := iter(parts), 2))) == 1:
+    parts = iter(parts)
+    first = list(islice(parts, 2))
+    if len(first) == 1:
         ((y, predicted, weight),) = first
         y = natural(y)
         if weight is None and _are_alike(y, predicted):  # scikit-learn's checks would sort both.
             return int(np.count_nonzero(y == predicted)) / len(y)
         return accuracy_score(y, predicted, sample_weight=weight)
     right = total = 0.0
-    for part in _weighed(chain(first, parts)):
-        right, total = right + accuracy([part]) * part[2].sum(), total + part[2].sum()
+    for y, predicted, weight in _weighed(chain(first, parts)):
+        right += accuracy([(y, predicted, weight)]) * weight.sum()
+        total += weight.sum()
     return float(right / total)
 
 
 def r2(parts: Parts) -> float:
-    if len(first := list(islice(parts := iter(parts), 2))) == 1:
+    parts = iter(parts)
+    first = list(islice(parts, 2))
+    if len(first) == 1:
         ((y, predicted, weight),) = first
         return float(r2_score(y, predicted, sample_weight=weight))
-    spread, errors = None, np.zeros(1)
+    spread = None
+    errors = np.zeros(1)
     for given, predicted, weight in _weighed(chain(first, parts)):
         y = as_targets(given.squeeze(1) if given.shape[1:] == (1,) else given)
         if y.size != predicted.size:
@@ -62,9 +68,8 @@ def r2(parts: Parts) -> float:
             )
         own = statistics.moments(y, np.arange(len(y)), weight)
         spread = spread.merged(own) if spread else own
-        errors = errors + np.einsum(
-            "i,ij", weight, (predicted.reshape(y.shape) - y.astype(float)) ** 2
-        )
+        squares = (predicted.reshape(y.shape) - y.astype(float)) ** 2
+        errors = errors + np.einsum("i,ij", weight, squares)
     assert spread is not None
     # A constant target scores 1 if it is met exactly, and otherwise 0, as in scikit-learn.
     unexplained = np.divide(errors, spread.squares, out=np.sign(errors), where=spread.varies())

@@ -223,7 +223,7 @@ class Perceptron(ClassifierMixin, BaseModel):
     def sparsify(self) -> Self:
         """Store `coef_` as a sparse matrix, which is smaller after an L1 penalty."""
         self._check_fitted()
-        self.coef_ = scipy.sparse.csr_matrix(self.coef_)
+        self.coef_: Any = scipy.sparse.csr_matrix(self.coef_)
         return self
 
     def densify(self) -> Self:

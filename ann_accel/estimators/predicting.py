@@ -100,13 +100,15 @@ class Predicting(NetworkParameters):
         fitted = self.__sklearn_is_fitted__()
         allow_nan = preparation.fills(self._members()[0]) if fitted else self.missing != "error"
         remedy = preparation.LATE_REMEDY if fitted else preparation.REMEDY
-        details = {
-            "given": named,
-            "allow_nan": allow_nan,
-            "remedy": remedy,
-            "bounds": inputs.bounds,
-        }
-        check = partial(check_finite, inputs.X, name, **details)
+        check = partial(
+            check_finite,
+            inputs.X,
+            name,
+            given=named,
+            allow_nan=allow_nan,
+            remedy=remedy,
+            bounds=inputs.bounds,
+        )
         if later and not (allow_nan or self.precision):
             inputs = inputs.checked_by(check)
         else:
@@ -157,7 +159,8 @@ class Predicting(NetworkParameters):
         resident: bool,
     ) -> Any:
         dtype = self._dtype(np.result_type(inputs.X.dtype, np.asarray(self.coefs_[0]).dtype))
-        ready, trained = preparation.with_statistics(self, inputs, dtype), getattr(self, "t_", 0)
+        ready = preparation.with_statistics(self, inputs, dtype)
+        trained = getattr(self, "t_", 0)
         return passes.predict(
             backend, function, self._parameters(dtype), ready, None, trained, resident
         )
@@ -180,14 +183,16 @@ class Predicting(NetworkParameters):
     def _parameters(self, dtype: np.dtype[Any], sizes: list[int] | None = None) -> Parameters:
         """Return the current weights, which users may have edited, after checking their shapes."""
         parameters = [np.asarray(array, dtype) for array in self._listed_parameters()]
-        shapes, depth = [array.shape for array in parameters], len(self.coefs_)
+        shapes = [array.shape for array in parameters]
+        depth = len(self.coefs_)
         own = _layer_sizes(self._wiring(), tuple(shapes), depth)
-        ends = (getattr(self, "n_features_in_", None), getattr(self, "n_outputs_", None))
+        features = getattr(self, "n_features_in_", None)
+        outputs = getattr(self, "n_outputs_", None)
         whole = own and depth == len(self.intercepts_)
-        if not (whole and ends[0] in (None, own[0]) and ends[1] in (None, own[-1])):
+        if not (whole and features in (None, own[0]) and outputs in (None, own[-1])):
             raise ValueError(
                 f"coefs_ and intercepts_ have the shapes {shapes}, which do not make this kind of "
-                f"network from {ends[0]} features to {ends[1]} outputs."
+                f"network from {features} features to {outputs} outputs."
             )
         if sizes and sizes != own:
             cause = "y's columns" if sizes[:-1] == own[:-1] else "hidden_layer_sizes"

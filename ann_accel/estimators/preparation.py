@@ -41,7 +41,8 @@ class Training(NamedTuple):
         for examples, given in self.parts():
             rows = np.arange(examples.n_rows) if given is None else np.sort(given)
             own = examples.input_rows(rows) if of_inputs else examples.target_rows(rows)
-            if (masses := examples.masses()) is None or examples.weight is None:
+            masses = examples.masses()
+            if masses is None or examples.weight is None:
                 weight = np.broadcast_to(1.0, len(own))
             elif of_inputs and examples.bounds is not None:  # All steps feed the weighted targets.
                 lengths = np.diff(examples.bounds)[rows]
@@ -56,18 +57,20 @@ class Training(NamedTuple):
     def moments(self, of_inputs: bool) -> tuple[statistics.Moments, float]:
         """Return the moments over all ranks, and the rows' total weight."""
         own = ((statistics.moments(*part), part[2].sum()) for part in self.weighted(of_inputs))
-        if not (merged := reduce(_merged, self.ranks.gather(reduce(_merged, own, None)))):
+        merged = reduce(_merged, self.ranks.gather(reduce(_merged, own, None)))
+        if not merged:
             raise ValueError("sample_weight is zero for every row that is left to train on.")
         return merged
 
     def medians(self) -> Any:
         if self.sampling is None:
             return statistics.medians(*next(self.weighted(of_inputs=True)))
-        random, samples = np.random.default_rng(0), []
+        random = np.random.default_rng(0)
+        share = min(self.sampling, 1.0)
+        samples = []
         for X, rows, weight in self.weighted(of_inputs=True):
             picked = random.random(len(rows)) < self.sampling
             picked[0] = True
-            share = min(self.sampling, 1.0)
             samples.append(Examples(to_host(take(X, rows[picked])), None, weight[picked] / share))
         sample = joined([part for parts in self.ranks.gather(samples) for part in parts])
         return statistics.medians(sample.X, np.arange(sample.n_rows), sample.weight)
@@ -98,7 +101,8 @@ def complete(examples: Examples, inputs_too: bool) -> Rows:
 
 
 def _scale(moments: statistics.Moments, name: str) -> Any:
-    if not np.isfinite(scale := moments.scale()).all():
+    scale = moments.scale()
+    if not np.isfinite(scale).all():
         raise ValueError(f"Column {np.isfinite(scale).argmin()} of {name} is too large to square.")
     return scale
 
@@ -135,11 +139,13 @@ def fills(model: Any) -> bool:
 
 def with_statistics(model: Any, examples: Examples, dtype: np.dtype[Any]) -> Examples:
     """Return the examples as steps of this dtype take them."""
-    X, center = examples.X, getattr(model, "input_mean_", None)
+    X = examples.X
+    center = getattr(model, "input_mean_", None)
     if center is None:
         converted = for_precision(X, dtype)
         return examples if converted is X else examples._replace(X=converted)
-    fill, factor = model.fill_values_ if fills(model) else center, 1 / model.input_scale_
+    fill = model.fill_values_ if fills(model) else center
+    factor = 1 / model.input_scale_
     if scipy.sparse.issparse(X):
         if np.isnan(X.data).any():
             X = X.copy()

@@ -71,12 +71,11 @@ class Regressor(RegressorMixin, BaseNetwork):
         return r2(self._comparisons(X, y, sample_weight))
 
     def _restored(self, outputs: Any) -> Any:
-        if getattr(self, "target_scale_", None) is not None:
-            scale, mean = self.target_scale_, self.target_mean_
-            outputs = affine(
-                outputs, scale, mean, (abs(mean) > preparation.LARGE_OFFSET * scale).any()
-            )
-        return outputs
+        if getattr(self, "target_scale_", None) is None:
+            return outputs
+        scale, mean = self.target_scale_, self.target_mean_
+        widen = (abs(mean) > preparation.LARGE_OFFSET * scale).any()
+        return affine(outputs, scale, mean, widen)
 
     def _decision(self) -> Readout:
         return self._output_function()

@@ -79,26 +79,31 @@ class Run:
     def for_member(self, member: Any, number: int, backend: Backend) -> "Run":
         """Return the run of one of an ensemble's networks, on the same data."""
         run = copy.copy(self)
-        run.model, run.backend, run.notes, run._copies = member, backend, [], self.model.n_ensemble
+        run.model, run.backend = member, backend
+        run.notes = []
+        run._copies = self.model.n_ensemble
         if self.call.checkpoint is not None:
             path = f"{os.fsdecode(self.call.checkpoint)}.{self._token}.{number}"
             run.call = self.call._replace(checkpoint=path)
         return run
 
     def train(self, progress: Progress) -> None:
-        model, call, ranks, checkpoint = self.model, self.call, self.ranks, None
+        model, call, ranks = self.model, self.call, self.ranks
+        checkpoint = None
         if call.checkpoint is not None:
             checkpoint = Checkpoint(call.checkpoint, call.checkpoint_seconds, ranks)
         settings = model._described(_WITHOUT_EFFECT) if checkpoint else {}
         random = model._random_source()
-        record, order = self._first_record(random), None
+        record = self._first_record(random)
+        order = None
         if model.solver != "lbfgs":
             record.memory = history.memory_for(model, record.parameters, call.partial)
-            record.memory = record.memory if self.fresh else ranks.first(record.memory)
+            if not self.fresh:
+                record.memory = ranks.first(record.memory)
             if checkpoint:
                 starts = [] if self.fresh else record.parameters + record.memory.moments
-                saved = checkpoint.resume(settings, self._digest(starts))
-                record, random = saved or (record, random)
+                if saved := checkpoint.resume(settings, self._digest(starts)):
+                    record, random = saved
             splits = model.early_stopping and not call.validates
             order = self.supply.order(float(model.validation_fraction) if splits else None, random)
         dtype = record.parameters[0].dtype
@@ -140,7 +145,8 @@ class Run:
         model.out_activation_ = targets.loss.output
         if self.fresh:
             drawn = initial_parameters(sizes, model._wiring(), random, dtype, "hidden_layer_sizes")
-            first, model.t_ = ranks.first(drawn), 0
+            first = ranks.first(drawn)
+            model.t_ = 0
         else:
             first = model._parameters(dtype, sizes)
         model.n_layers_, model.n_outputs_ = len(sizes), targets.n_outputs
@@ -151,8 +157,10 @@ class Run:
         with in_validation_set():
             with model._whole(self.backend, self.call.validation, by_name=True) as data:
                 given, kept = model._examples(self.backend, data, reset=False, validation=True)
-                given = given if kept is None or len(kept) == given.n_rows else given.subset(kept)
-                y, width = model._targets(given.y, False, True).y, self.supply.targets.y.shape[1]
+                if kept is not None and len(kept) < given.n_rows:
+                    given = given.subset(kept)
+                y = model._targets(given.y, fresh=False, partial=True).y
+            width = self.supply.targets.y.shape[1]
             if y.shape[1] != width:
                 raise ValueError(f"y_val has {y.shape[1]} columns, and y has {width}.")
             if self.ranks.size == 1:
@@ -161,7 +169,8 @@ class Run:
 
     def _digest(self, starts: Parameters) -> str:
         """Hash what the fit depends on besides its settings. `starts` is a warm fit's state."""
-        digest, model = self.supply.digest(), self.model
+        model = self.model
+        digest = self.supply.digest()
         if self._given_validation:
             add_to_digest(digest, self._given_validation)
         for array in starts:
@@ -180,7 +189,8 @@ class Run:
         """Give the model what the solver has achieved, also after Ctrl-C."""
 
         def snapshot(parameters: Parameters) -> Any:
-            keep(model := self.model._copy(), parameters)
+            model = self.model._copy()
+            keep(model, parameters)
             return model
 
         progress.follow(record, snapshot)
@@ -197,19 +207,22 @@ class Run:
         keep(self.model, self.ranks.first(record.parameters))
 
     def _run_lbfgs(self, problem: Problem, record: Record, progress: Progress) -> None:
-        model, dtype, final = self.model, record.parameters[0].dtype, list[float]()
+        model = self.model
+        dtype = record.parameters[0].dtype
+        final_cost = None
         if not model.precision:  # A float32 cost can be too coarse for the line search.
             record.parameters = [array.astype(np.float64) for array in record.parameters]
             problem = problem._replace(examples=problem.examples.widened())
 
         def keep(model: Any, parameters: Parameters) -> None:
-            model.loss_, model.n_iter_ = (final or record.losses)[-1], len(record.losses)
+            model.loss_ = record.losses[-1] if final_cost is None else final_cost
+            model.n_iter_ = len(record.losses)
             model._continuation = None
             model._keep_parameters([array.astype(dtype) for array in parameters])
 
         with self._keeping(record, progress, keep):
             settings = (int(model.max_iter), int(model.max_fun), float(model.tol))
-            final.append(lbfgs.minimize(problem, record, *settings, progress))
+            final_cost = lbfgs.minimize(problem, record, *settings, progress)
         record.parameters = model._parameters(dtype)
 
     def _run_epochs(
@@ -221,11 +234,12 @@ class Run:
         progress: Progress,
         checkpoint: Checkpoint | None,
     ) -> None:
-        model, partial, validation = self.model, self.call.partial, None
+        model, partial = self.model, self.call.partial
         n_rows = sum(self.ranks.gather(order.n_rows))
         if not isinstance(model.batch_size, str) and model.batch_size > n_rows:
             text = f"`batch_size` is larger than the {n_rows} rows. It is going to be clipped."
             self.notes.append(UserWarning(text))
+        validation = None
         if self._given_validation or model.early_stopping:
             given = self._given_validation
             encoded, rows = (given, None) if given else self.supply.held_out(order)

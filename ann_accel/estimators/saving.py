@@ -32,7 +32,8 @@ def is_fitted_attribute(name: str) -> bool:
 
 def save(model: Any, path: Any) -> None:
     check_is_fitted(model)
-    if ESTIMATORS.get(name := type(model).__name__) is not type(model):
+    name = type(model).__name__
+    if ESTIMATORS.get(name) is not type(model):
         raise TypeError(f"{name} is a subclass, and a file holds no code. Use pickle for it.")
     if callable(getattr(model, "scoring", None)):
         text = "scoring is a function, so it is not saved. Set it again to train on."
@@ -41,8 +42,10 @@ def save(model: Any, path: Any) -> None:
 
 
 def _plain(parameter: Any) -> Any:
+    if callable(parameter):
+        return None
     is_pandas = hasattr(parameter, "to_list")
-    return None if callable(parameter) else parameter.to_list() if is_pandas else parameter
+    return parameter.to_list() if is_pandas else parameter
 
 
 def _content(model: Any) -> dict[str, Any]:
