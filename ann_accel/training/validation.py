@@ -11,8 +11,9 @@ from ann_accel.core.cost import Terms
 from ann_accel.core.steps import Evaluate, Readout
 from ann_accel.training.examples import Examples
 from ann_accel.training.passes import forward_steps
+from ann_accel.training.payoff import PREDICTING
 from ann_accel.training.problem import Parameters, Problem, all_finite
-from ann_accel.training.sizing import PREDICTING, size_job
+from ann_accel.training.sizing import size_job
 from ann_accel.training.split import Rows
 
 Validator = Callable[[Parameters], tuple[float, float]]
@@ -33,9 +34,11 @@ def validator(
 ) -> Iterator[Validator]:
     """Yield a function from weights to their loss and score, or to NaNs if they have diverged."""
     examples, rows, readout, score, _ = validation
-    if not (total := sum(problem.ranks.gather(examples.total_mass(rows)))):
+    total = sum(problem.ranks.gather(examples.total_mass(rows)))
+    if not total:
         raise ValueError("sample_weight is zero for every row that early_stopping holds out.")
-    function, zero = Evaluate(problem.model, readout), [np.zeros(1, parameters[0].dtype)]
+    function = Evaluate(problem.model, readout)
+    zero = [np.zeros(1, parameters[0].dtype)]
     terms = Terms(1 / total, setting=problem.setting)
     n_rows = examples.n_rows if rows is None else len(rows)
     sizing = size_job(problem.backend, PREDICTING, parameters, examples, n_rows * calls)
