@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.optimize
-from jax.flatten_util import ravel_pytree
-from workloads import ALPHA, MOMENTUM, RATE, first_weights, plain
+from workloads import ALPHA, MOMENTUM, PREDICTED_ROWS, RATE, first_weights, plain
 
 ACTIVATIONS = {
     "identity": lambda z: z,
@@ -123,7 +122,12 @@ class JaxMLP:
     def _minimize(self, X, y):
         X, y = self.put((plain(X).astype(np.float64), y))
         with jax.enable_x64(True):
-            start, unravel = ravel_pytree([array.astype(np.float64) for array in self.state[0]])
+            start = np.concatenate([np.ravel(array) for array in self.state[0]], dtype=float)
+            shapes = [array.shape for array in self.state[0]]
+            cuts = np.cumsum([np.prod(shape) for shape in shapes])[:-1]
+
+            def unravel(vector):
+                return list(map(np.reshape, np.split(vector, cuts), shapes))
 
             def evaluate(vector):
                 value, gradient = self.call("gradient", unravel(vector), X, y)
@@ -131,11 +135,13 @@ class JaxMLP:
 
             options = {"maxiter": self.work.epochs, "gtol": 1e-4}
             result = scipy.optimize.minimize(
-                evaluate, np.array(start), method="L-BFGS-B", jac=True, options=options
+                evaluate, start, method="L-BFGS-B", jac=True, options=options
             )
-            self.state = [[array.astype(self.work.dtype) for array in unravel(result.x)]]
+            self.state = self.put([unravel(result.x.astype(self.work.dtype))])
         self.loss_ = result.fun
         return self
 
     def predict(self, X):
-        return np.asarray(self.call("predict", self.state[0], plain(X)))
+        X = plain(X)
+        parts = (X[first : first + PREDICTED_ROWS] for first in range(0, len(X), PREDICTED_ROWS))
+        return np.concatenate([self.call("predict", self.state[0], part) for part in parts])

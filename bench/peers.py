@@ -42,6 +42,7 @@ def _in_torch(mode, work):
 
 MODELS = {
     "ann_accel": ours,
+    "ann_accel.cpu": lambda work: ours(work._replace(device="cpu")),
     "scikit-learn": partial(estimator, sklearn.neural_network),
     "torch": partial(_in_torch, "eager"),
     "torch.compile": partial(_in_torch, "compile"),

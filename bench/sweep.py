@@ -20,7 +20,7 @@ from timing import alternate
 
 SHARES = {"multilayer": 1, "perceptron": 1 / 4, "recurrent": 1 / 8, "tabular": 1 / 16}  # of cases
 SHORTEST_SECONDS = 0.02  # Shorter calls are repeated.
-LIBRARIES = ["ann_accel", "catboost", "jax", "onnxruntime", "pandas", "torch"]
+LIBRARIES = ["ann_accel", "catboost", "jax", "onnxruntime", "pandas", "torch._dynamo"]
 OURS, REFERENCE = "ann_accel", "scikit-learn"
 
 

@@ -57,8 +57,13 @@ def is_estimator(model):
     return hasattr(model, "get_params")
 
 
+def inputs(model, X):
+    """PyTorch and JAX get sparse data as a dense array, which is made before the clock starts."""
+    return plain(X) if scipy.sparse.issparse(X) and not is_estimator(model) else X
+
+
 def fit(case, who, model, folder):
-    return who in case.models and partial(case.models[who]().fit, case.X, case.y)
+    return who in case.models and partial(case.models[who]().fit, inputs(model, case.X), case.y)
 
 
 def stream(case, who, model, folder):
@@ -75,11 +80,12 @@ def stream(case, who, model, folder):
 def partial_fit(n, case, who, model, folder):
     if not hasattr(model, "partial_fit") or (case.work and case.work.solver == "lbfgs"):
         return None
-    return partial(copy.deepcopy(model).partial_fit, rows_of(case.X, n), rows_of(case.y, n))
+    X, y = inputs(model, rows_of(case.X, n)), rows_of(case.y, n)
+    return partial(copy.deepcopy(model).partial_fit, X, y)
 
 
 def predict(n, case, who, model, folder):
-    return partial(model.predict, rows_of(case.X, n or case.bulk_rows))
+    return partial(model.predict, inputs(model, rows_of(case.X, n or case.bulk_rows)))
 
 
 def score(case, who, model, folder):

@@ -94,7 +94,7 @@ def multilayer(random, device):
     y = y if work.regression else with_every_class(y, work.layers[-1])
     names = ["ann_accel", "jax"]
     if work.solver != "lbfgs":
-        names.append("torch")
+        names += ["torch", "torch.graph"] if device == "cuda" else ["torch"]
     if work.activation in THEIR_ACTIVATIONS:
         names.append("scikit-learn")
     models = {name: partial(peers.model_for, name, work) for name in names}
@@ -126,6 +126,8 @@ def recurrent(random, device):
     settings = units, batch, math.ceil(1 / seconds)
     models = {name: partial(make, *settings) for name, make in recurrent_peers.MODELS.items()}
     models["ann_accel"] = partial(models["ann_accel"], backend=device)
+    if device == "cuda":  # This peer is written for a CPU.
+        del models["torch"]
     name = f"up to {longest} steps of {features}, {units}/{batch}, {n} x {settings[2]}"
     return Case("RNNClassifier", name, X, y, models, bulk_rows([features, units, units]) // longest)
 

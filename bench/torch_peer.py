@@ -5,7 +5,7 @@ from functools import cache, partial
 import numpy as np
 import torch
 from torch.nn import functional
-from workloads import ALPHA, MOMENTUM, RATE, first_weights, plain
+from workloads import ALPHA, MOMENTUM, PREDICTED_ROWS, RATE, first_weights, plain
 
 ACTIVATIONS = {
     "identity": lambda z: z,
@@ -14,7 +14,6 @@ ACTIVATIONS = {
     "gelu": partial(functional.gelu, approximate="tanh"),
     **{name: getattr(functional, name) for name in ("relu", "leaky_relu", "elu", "silu")},
 }
-PREDICTED_ROWS = 4096  # at a time, which keeps the activations in the cache
 
 
 def logits(work, parameters, X):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 RATE, ALPHA, MOMENTUM = 1e-3, 1e-4, 0.9  # scikit-learn's defaults, which every contender uses
+PREDICTED_ROWS = 4096  # that a peer takes at a time, which keeps its activations in the cache
 
 
 class Workload(NamedTuple):

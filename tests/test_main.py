@@ -1,10 +1,12 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 SCRIPT = """
 import sys
+from pathlib import Path
 import sibling
 from sklearn.linear_model import Perceptron
 from sklearn.neural_network import MLPClassifier, MLPRegressor
@@ -36,3 +38,10 @@ def test_a_script_runs_on_our_estimators(tmp_path):
 def test_a_bad_command_is_refused_before_anything_runs(arguments, message):
     result = run(*arguments)
     assert (result.returncode, message in result.stderr) == (2, True)
+
+
+def test_scikit_learns_own_tests_pass_on_our_classes(tmp_path):
+    script = Path(__file__).parent / "support" / "their_tests.py"
+    command = [sys.executable, "-m", "ann_accel", script]
+    finished = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert finished.returncode == 0, finished.stdout

@@ -180,7 +180,9 @@ def _common_dtype(dtypes: set[Any]) -> np.dtype[Any]:
 def _as_csr(values: Any, name: str) -> Any:
     if not (values.format == "csr" and csr.is_sound(values)):
         return csr.rebuilt(values, float_dtype(values.dtype), name)
-    return values if isinstance(values, scipy.sparse.csr_array) else scipy.sparse.csr_array(values)
+    # An object of our own keeps the arrays alive for native code, whatever the user's is given
+    # meanwhile, and has none of its cached flags.
+    return scipy.sparse.csr_array(values)
 
 
 def float_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ann_accel.data import memory
 from ann_accel.data.collector import Collector
 from ann_accel.data.matrices import READABLE, RowError, float_dtype
 from ann_accel.data.resident import to_host
@@ -134,10 +135,19 @@ def is_on_disk(array: Any) -> bool:
     return type(array).__module__.partition(".")[0] in ("h5py", "zarr") and hasattr(array, "shape")
 
 
-def has_scattered_rows(X: Any) -> bool:
-    """Tell a column-major array in memory, as most data frames give."""
-    is_in_memory = isinstance(X, np.ndarray) and not is_on_disk(X.base)
-    return is_in_memory and abs(X.strides[1]) > abs(X.strides[0])
+def by_rows(X: Any, max_memory: float | None) -> Any:
+    """Copy a column-major array, as most data frames give, if it is in memory and there is room.
+
+    Otherwise each number of a shuffled row would miss the cache.
+    """
+    if (
+        not isinstance(X, np.ndarray)
+        or abs(X.strides[1]) <= abs(X.strides[0])
+        or is_on_disk(X.base)
+    ):
+        return X
+    is_small = X.nbytes <= (max_memory or memory.SMALL_BYTES)
+    return np.ascontiguousarray(X) if is_small or X.nbytes <= memory.budget(max_memory) else X
 
 
 def check_mapping(array: Any, name: str) -> None:

@@ -117,7 +117,8 @@ class BaseModel(BaseEstimator):
         """Pass the usual inputs quickly, since scikit-learn's check outlasts a small prediction."""
         names = getattr(self, "feature_names_in_", None)
         if names is not None:
-            return hasattr(given, "iloc") and given.columns.tolist() == list(names)
+            columns = given.columns.tolist() if hasattr(given, "iloc") else []
+            return set(map(type, columns)) == {str} and columns == list(names)
         nameless = isinstance(given, np.ndarray) or scipy.sparse.issparse(given)
         return nameless and width == getattr(self, "n_features_in_", None)
 

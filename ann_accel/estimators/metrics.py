@@ -33,7 +33,8 @@ def _are_alike(y: Any, predicted: Any) -> bool:
     if not (y.ndim == 1 and y.size and y.shape == predicted.shape):
         return False
     whole = y.dtype.kind in "iub" and predicted.dtype.kind in "iub"
-    return whole or (isinstance(y[0], str) and isinstance(predicted[0], str))
+    words = y.dtype.kind in "UO" and isinstance(y[0], str) and isinstance(predicted[0], str)
+    return whole or words
 
 
 def accuracy(parts: Parts) -> float:

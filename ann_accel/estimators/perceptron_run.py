@@ -13,7 +13,7 @@ from ann_accel.core.multilayer import Multilayer
 from ann_accel.core.steps import Predict
 from ann_accel.data.labels import agreed_classes, class_weights, encode, find_classes
 from ann_accel.data.matrices import as_matrix, float_dtype, for_precision
-from ann_accel.data.sources import has_scattered_rows
+from ann_accel.data.sources import by_rows
 from ann_accel.data.targets import check_weights
 from ann_accel.training import passes
 from ann_accel.training.epochs import Settings
@@ -42,7 +42,7 @@ def train(
     backend = model._backend()
     fresh = not model.__sklearn_is_fitted__()
     with model._whole(backend, data, by_name=not fresh) as (X, y, weight):
-        X = _by_rows(model._features(backend, X, fresh).X)
+        X = by_rows(_canonical(model._features(backend, X, fresh).X), model.max_memory)
         given = model._with_targets(Examples(X), y, weight, fresh)
     check_weights(given.weight)
     if given.y.ndim != 1:
@@ -139,12 +139,12 @@ def dense(weights: Any) -> Any:
     return weights.toarray() if scipy.sparse.issparse(weights) else np.asarray(weights)
 
 
-def _by_rows(X: Any) -> Any:
-    """Return X with each row in one place, and each entry stored once."""
+def _canonical(X: Any) -> Any:
+    """Return X with each entry stored once."""
     if scipy.sparse.issparse(X) and not X.has_canonical_format:
         X = X.copy()
         X.sum_duplicates()
-    return np.ascontiguousarray(X) if has_scattered_rows(X) else X
+    return X
 
 
 def _initial(given: Any, shape: tuple[int, ...], dtype: Any, name: str) -> Any:

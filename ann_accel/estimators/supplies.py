@@ -16,7 +16,7 @@ from ann_accel.data.collector import Collector
 from ann_accel.data.labels import find_classes
 from ann_accel.data.matrices import RowError, chunks, is_missing
 from ann_accel.data.prefetch import ahead
-from ann_accel.data.sources import Source, has_scattered_rows
+from ann_accel.data.sources import Source, by_rows
 from ann_accel.data.targets import as_target_array
 from ann_accel.estimators.calls import Call
 from ann_accel.training.examples import Examples
@@ -69,10 +69,6 @@ def _remark(model: Any, given: Examples, kept: Rows) -> str:
     return ""
 
 
-def _may_copy(X: Any, max_memory: float | None) -> bool:
-    return X.nbytes <= (max_memory or memory.SMALL_BYTES) or X.nbytes <= memory.budget(max_memory)
-
-
 class InMemory:
     """`encoded` is all the rows that are trained or validated on. There may be none left."""
 
@@ -96,10 +92,7 @@ class InMemory:
         if ranks.size > 1 and is_classifier(model):  # A shard may lack a class.
             found = _all_labels(ranks.gather(find_classes(given.y)))
         self.targets = model._targets(given.y, fresh, call.partial, call.classes, found)
-        X = given.X
-        if has_scattered_rows(X) and _may_copy(X, model.max_memory):
-            X = np.ascontiguousarray(X)  # Otherwise each number of a batch would miss the cache.
-        self.encoded = given._replace(X=X, y=self.targets.y)
+        self.encoded = given._replace(X=by_rows(given.X, model.max_memory), y=self.targets.y)
 
     def order(self, fraction: float | None, random: Random) -> RowOrder:
         strata = self.targets.strata if self._stratifies and fraction is not None else None

@@ -1,12 +1,14 @@
 """The quick ways through a call refuse and answer as the plain ways do."""
 
+import weakref
+
 import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
 from sklearn.metrics import accuracy_score
 
-from ann_accel import MLPClassifier, MLPRegressor, Perceptron
+from ann_accel import EpochCallback, MLPClassifier, MLPRegressor, Perceptron
 from ann_accel.core.steps import Guarded
 from ann_accel.training import examples, payoff
 
@@ -94,3 +96,23 @@ def test_the_score_is_scikit_learns(labels):
     assert type(model.score(X, labels)) is float
     with pytest.raises(ValueError, match="inconsistent"):
         model.score(X, labels[:1])
+
+
+def test_a_fit_keeps_its_own_hold_on_a_sparse_matrixs_arrays():
+    def replace_arrays(_):
+        given.data = given.data * 0
+        assert first() is not None
+
+    given = scipy.sparse.csr_array(X)
+    first = weakref.ref(given.data if given.data.base is None else given.data.base)
+    model = MLPClassifier(max_iter=3, random_state=0, jit=True)
+    expected = model.fit(given, y).loss_curve_
+    assert model.set_callbacks(EpochCallback(replace_arrays)).fit(given, y).loss_curve_ == expected
+
+
+def test_a_flag_that_a_sparse_matrix_has_cached_is_not_trusted():
+    given = scipy.sparse.csr_array(X[:50])
+    assert given.has_canonical_format
+    given.indices //= 2
+    model = Perceptron(max_iter=2, tol=None, jit=False)
+    np.testing.assert_array_equal(*(model.fit(a, y[:50]).coef_ for a in (given, given.copy())))

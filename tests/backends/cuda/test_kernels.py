@@ -10,7 +10,7 @@ import random_jobs
 import scipy.sparse
 from random_jobs import random_case, random_sparse_case
 
-from ann_accel import Perceptron
+from ann_accel import Perceptron, TabularRegressor
 from ann_accel.backends import select
 from ann_accel.backends.compiled import Signature, plan_for
 from ann_accel.backends.cuda import device, layout, loops, program
@@ -99,6 +99,7 @@ def test_every_recorded_operation_has_cuda_code():
 
 
 HEADLINE = [([64, 100, 10], 200), ([784, 256, 128, 10], 128), ([784, 1024, 1024, 10], 1024)]
+HEADLINE += [([54, 128, 128, 7], 256), ([1024, 4096, 4096, 4096, 100], 64)]
 CASES = [partial(random_case, seed) for seed in range(12)]
 CASES += [partial(random_case, seed, recurrent=True) for seed in range(4)]
 CASES += [partial(random_sparse_case, 0)]
@@ -109,20 +110,37 @@ CASES += [partial(random_case, 0, sizes, batch, "f") for sizes, batch in HEADLIN
 @pytest.mark.parametrize("case", range(len(CASES)))
 def test_nvrtc_compiles_it_without_spills(architecture, case):
     job, _ = CASES[case]()
-    source = generated(job, "bfloat16" if job.state[0].dtype == np.float32 else None).source
-    assert_compiles(source, architecture)
+    precisions = [None, "bfloat16"] if job.state[0].dtype == np.float32 else [None]
+    for source in {generated(job, precision).source for precision in precisions}:
+        assert_compiles(source, architecture)
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
+def test_the_kernels_of_a_table(sources, architecture):
+    X = np.random.default_rng(0).normal(size=(30, 2))
+    options = {"n_ensemble": 2, "hidden_layer_sizes": 4, "max_iter": 1, "random_state": 0}
+    TabularRegressor(backend="cuda", jit=True, **options).fit(X, X[:, 0]).predict(X)
+    assert len(set(sources)) > 1
+    for source in set(sources):
+        assert_compiles(source, architecture)
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
 @pytest.mark.parametrize("form", [np.array, scipy.sparse.csr_array])
-def test_the_perceptrons_kernel(gpu, monkeypatch, architecture, form):
-    sources, module = [], device.module
-    monkeypatch.setattr(device, "module", lambda *a: sources.append(a[0]) or module(*a))
+def test_the_perceptrons_kernel(sources, architecture, form):
     model = Perceptron(penalty="elasticnet", backend="cuda", jit=True).fit(
         form(np.eye(3)), range(3)
     )
     assert model.separated_
     assert_compiles(sources[0], architecture)
+
+
+@pytest.fixture
+def sources(gpu, monkeypatch):
+    """Lists the source of each module that is loaded."""
+    seen, module = [], device.module
+    monkeypatch.setattr(device, "module", lambda *a: seen.append(a[0]) or module(*a))
+    return seen
 
 
 def assert_compiles(source, architecture):
