@@ -99,6 +99,7 @@ class Layout:
         self._by_panel -= {node.args[0] for node in products if node.detail == "aTb"}
         # Whether dense products take bfloat16. In a small network the rounding would cost more.
         self.rounds = may_round and not (cached or plan.timed)
+        self.looks_ahead = not (cached or shards)  # whether products prefetch their left operand
         rounded = [node for node in products if self.rounds and not node.is_sparse_product]
         self._shared = plan.read_later(ignoring=rounded)
 

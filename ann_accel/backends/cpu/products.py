@@ -1,6 +1,5 @@
 """Matrix products: register tiles, which are compiled once, and the calls that a plan makes."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from ann_accel.plan.graph import Node
 
 # Rows of the right operand in one pass: a panel this deep stays in the second-level cache.
 DEPTH_BLOCK = 1024
+AHEAD_BYTES = 96  # along a row of a transposed left operand: what the next tiles will read
 # For each count of vectors. Eight sums hide the latency of two multiply-add units, so a lower tile
 # would be no faster, and each height takes milliseconds to compile.
 TILE_HEIGHTS = {1: (8,), 2: (6, 4), 3: (6, 2), 4: (6, 2)}
@@ -42,15 +42,19 @@ class Product(NamedTuple):
     successor: View | None = None  # laid out like c, and about to be written in its stead
 
 
-def _register_tile(
-    rows: list[Value],
-    offsets: range,
-    product: Product,
-    multiply_add: Callable[[Value, Value, Value], Value],
-) -> None:
+class Style(NamedTuple):
+    """What a strip's code depends on, besides its width. See `Layout`."""
+
+    dtype: np.dtype[Any]
+    rounds: bool
+    looks_ahead: bool
+
+
+def _register_tile(rows: list[Value], offsets: range, product: Product, style: Style) -> None:
     """Emit a product for some of its rows, which may repeat, by the vectors at some offsets."""
     a, b, c, _, depth, add, successor = product
     emit, lanes = rows[0].emit, offsets.step
+    multiply_add = bfloat16.multiply_add if style.rounds else Value.multiply_add
     zero = emit.value(0.0, c.origin.element.times(lanes))
     cells = [[(c.at(i, 0, offset), emit.variable(zero)) for offset in offsets] for i in rows]
     # Taking lines back from other cores is slow, so it goes on under the arithmetic.
@@ -67,6 +71,8 @@ def _register_tile(
         with emit.loop(start, (start + a.run).at_most(depth)) as k:
             a_column, b_row = Pointer(column.load(), a.origin.element), b.origin + k * b.row_stride
             right = [(b_row + offset).load(lanes) for offset in offsets]
+            if style.looks_ahead:  # A transposed operand's columns are too far apart to be guessed.
+                (a_column + AHEAD_BYTES // style.dtype.itemsize).prefetch(cache_level=2)
             for distance, row in zip(distances, cells, strict=True):
                 left = (a_column + distance).load().splat(lanes)
                 for vector, (_, total) in zip(right, row, strict=True):
@@ -77,12 +83,11 @@ def _register_tile(
         place.store(total.load())
 
 
-def _strip(module: Module, name: str, dtype: np.dtype[Any], vectors: int, rounds: bool) -> None:
+def _strip(module: Module, name: str, vectors: int, style: Style) -> None:
     """Emit the product for any number of rows and one strip of columns."""
-    lanes = module.target.vector_bytes // dtype.itemsize
-    multiply_add = bfloat16.multiply_add if rounds else Value.multiply_add
+    lanes, real = module.target.vector_bytes // style.dtype.itemsize, type_of(style.dtype)
     with Function(module, name, [POINTER] * 4 + [INT] * 9) as emit:
-        a, b, c, successor = (Pointer(address, type_of(dtype)) for address in emit.arguments[:4])
+        a, b, c, successor = (Pointer(address, real) for address in emit.arguments[:4])
         count, depth, add, b_stride, c_stride, *a_strides = emit.arguments[4:]
         operands = Left(a, *a_strides), View(b, b_stride, 0), View(c, c_stride, 0)
         product = Product(*operands, count, depth, add, View(successor, c_stride, 0))
@@ -94,7 +99,7 @@ def _strip(module: Module, name: str, dtype: np.dtype[Any], vectors: int, rounds
                 # The last row fills up a short tile. The clamp also hides that the rows are evenly
                 # spaced, or LLVM would reach each by adding to the last, in a chain that is slow.
                 rows = [row, *((row + i).at_most(count - 1) for i in range(1, height))]
-                _register_tile(rows, range(0, vectors * lanes, lanes), product, multiply_add)
+                _register_tile(rows, range(0, vectors * lanes, lanes), product, style)
                 done.store(row + height)
 
 
@@ -145,6 +150,7 @@ def _emit_panel(frame: Frame, product: Product, panel: Index, vectors: int) -> N
     emit, lanes = frame.emit, frame.layout.lanes
     a, b, c, rows, depth, add, successor = product
     widest = emit.module.target.vector_registers // 8  # leaves room for six rows of sums, b and a
+    style = Style(frame.layout.dtype, frame.layout.rounds, frame.layout.looks_ahead)
     assert isinstance(a.run, int)
     block = DEPTH_BLOCK // a.run * a.run
     with emit.loop(0, emit.value(depth).at_least(1), block) as start:
@@ -152,7 +158,7 @@ def _emit_panel(frame: Frame, product: Product, panel: Index, vectors: int) -> N
         left = a.origin + start // a.run * a.run_stride
         for first in range(0, vectors, widest):
             count = min(widest, vectors - first)
-            strip = emit.module.routine(_strip, frame.layout.dtype, count, frame.layout.rounds)
+            strip = emit.module.routine(_strip, count, style)
             right = b.at(start, panel, first * lanes)
             results = [view.at(0, panel, first * lanes) for view in (c, successor or c)]
             sizes = [rows, part, start + add, b.row_stride, c.row_stride, *a[1:]]

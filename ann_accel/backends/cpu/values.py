@@ -186,8 +186,8 @@ class Pointer:
         value = self._emit.value(value, self.element)
         self._emit.instruction(VOID, f"store {value}, {self.address}, align 1")
 
-    def prefetch(self, write: bool = False) -> None:
-        flags = [self._emit.value(flag, INT32) for flag in (int(write), 3, 1)]
+    def prefetch(self, write: bool = False, cache_level: int = 1) -> None:
+        flags = [self._emit.value(flag, INT32) for flag in (int(write), 4 - cache_level, 1)]
         self._emit.call("llvm.prefetch.p0", [self.address, *flags])
 
     def observe(self) -> Value:
