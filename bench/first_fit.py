@@ -6,7 +6,7 @@ import sys
 import numpy as np
 from workloads import HEADLINE, workload
 
-ROUNDS = 5
+ROUNDS = 3
 SYNTHETIC = "datasets.make_classification({}, {}, n_informative=10, n_classes=3, random_state=0)"
 CASES = {
     "iris": ("datasets.load_iris(return_X_y=True)", ""),
