@@ -1,7 +1,7 @@
-"""`RandomState.shuffle`, with the same draws and the same result, in less than half the time.
+"""`RandomState.shuffle`, with the same draws and the same result, two to three times as fast.
 
 NumPy branches on whether it has to draw again, which the processor cannot predict. For a small
-network that costs a fifth of an epoch.
+network its shuffle is a noticeable part of an epoch.
 """
 
 import ctypes

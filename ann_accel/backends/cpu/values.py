@@ -57,7 +57,7 @@ def _arithmetic(on_ints: str, on_floats: str = "", reflected: bool = False) -> C
             return self.emit.instruction(self.type, f"{on_floats} {self.emit.flags} {a}, {b.text}")
         if (on_ints, b.number) in (("add", 0), ("sub", 0), ("mul", 1)):
             return a
-        if self.type == INT and a.number is not None and b.number is not None:
+        if self.type == INT and on_ints in _FOLDED and None not in (a.number, b.number):
             return self.like(_FOLDED[on_ints](a.number, b.number))
         return self.emit.instruction(self.type, f"{on_ints} {a}, {b.text}")
 
