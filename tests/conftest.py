@@ -76,7 +76,7 @@ def on_gpu(name):
 
 # Arrays on this device refuse to turn into NumPy arrays, as CuPy's do.
 _DEVICE = array_api_strict.Device("device1")
-STRICT = eager.Library(
+STRICT = eager.ArrayLibrary(
     array_api_strict,
     upload=lambda array: array_api_strict.asarray(array, device=_DEVICE, copy=True),
     download=lambda array: np.asarray(array.to_device(array_api_strict.Device("CPU_DEVICE"))),

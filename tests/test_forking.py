@@ -15,7 +15,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from ann_accel import EpochCallback, MLPRegressor, forking
 from ann_accel.backends import blas
-from ann_accel.backends.cpu import runner, staffing, target
+from ann_accel.backends.cpu import runner, target, thread_tuner
 from ann_accel.estimators import progress
 
 pytestmark = [
@@ -136,7 +136,7 @@ def test_a_cached_property_shares_no_lock_between_instances():
 def test_a_child_finishes_a_compiled_fit_whose_helpers_stayed_behind(monkeypatch):
     monkeypatch.setattr(runner, "TEAM_WORK", 0)
     monkeypatch.setattr(runner, "most_threads", lambda *_: 2)
-    monkeypatch.setattr(staffing.Staffing, "report", lambda *_: None)
+    monkeypatch.setattr(thread_tuner.ThreadTuner, "report", lambda *_: None)
     model = MLPRegressor(hidden_layer_sizes=128, max_iter=3, jit=True, random_state=0)
     expected, pids = model.fit(X, X[:, 0]).coefs_[0], []
     callback = EpochCallback(lambda now: pids.append(fork()) if now.n_iter_ == 1 else None)

@@ -12,7 +12,7 @@ DEADLOCK_SECONDS = 120
 
 ON_DAEMON_THREADS = """
 import os, threading, time, numpy as np, ann_accel
-from ann_accel.backends.cpu.staffing import allowed_threads
+from ann_accel.backends.cpu.thread_tuner import allowed_threads
 from ann_accel.training.descent import Descent
 
 X = np.random.default_rng(0).normal(size=(200, 4))

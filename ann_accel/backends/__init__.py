@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ann_accel.backends import eager, serial
-from ann_accel.backends.convoy import Convoy
+from ann_accel.backends import eager, per_sample
 from ann_accel.backends.cuda import device
 from ann_accel.backends.interface import Loader, Shuffle
+from ann_accel.backends.launch_batcher import LaunchBatcher
 from ann_accel.forking import IMPORT_LOCK
 
 # Each precision's dtype. The last two let large compiled products round their operands further.
@@ -45,12 +45,12 @@ class Backend(NamedTuple):
     """A device that is known to work, and the user's settings for it. Made by `select`."""
 
     name: str
-    library: eager.Library
+    library: eager.ArrayLibrary
     jit: bool | str
     n_threads: int | None = None
     precision: str | None = None
-    convoy: Convoy | None = None
-    may_move: bool = False  # whether a long job should go `on_card` instead
+    batcher: LaunchBatcher | None = None
+    may_move: bool = False  # whether a long job should go `on_gpu` instead
     is_committed: bool = False  # whether jit="auto" has settled on compiling
 
     def compiles(self, would_pay: bool) -> bool:
@@ -58,7 +58,7 @@ class Backend(NamedTuple):
             return bool(self.jit)
         return (would_pay or self.is_committed) and (self.name == "cuda" or _has_compiler())
 
-    def on_card(self) -> "Backend":
+    def on_gpu(self) -> "Backend":
         """Return the CUDA backend with these settings, or the CPU's if no card is usable."""
         return select("auto", self.jit, self.n_threads, self.precision)
 
@@ -75,7 +75,7 @@ class Backend(NamedTuple):
             from ann_accel.backends.cuda import loading as cuda
 
         card: Any = self.library
-        return partial(cuda.load, card, self.precision, self.convoy, self.jit != "auto")
+        return partial(cuda.load, card, self.precision, self.batcher, self.jit != "auto")
 
     def shuffler(self, compiled: bool) -> Shuffle:
         """A card is kept waiting by a slow shuffle, however its own work runs."""
@@ -86,25 +86,25 @@ class Backend(NamedTuple):
 
         return shuffle
 
-    def serial_loader(self) -> Callable[[serial.SerialJob], AbstractContextManager[Any]]:
+    def per_sample_loader(self) -> Callable[[per_sample.PerSampleJob], AbstractContextManager[Any]]:
         """Such code is small and serves all shapes, so compiling it always pays."""
         if not self.compiles(would_pay=True):
-            return partial(serial.load, self.library, serial.EagerRunner)
+            return partial(per_sample.load, self.library, per_sample.EagerRunner)
         with IMPORT_LOCK:
-            native = import_module(f"{__name__}.{self.name}.serial")
+            native = import_module(f"{__name__}.{self.name}.per_sample")
         kind = native.Runner if self.name == "cpu" else partial(native.Runner, self.jit != "auto")
-        return partial(serial.load, self.library, kind)
+        return partial(per_sample.load, self.library, kind)
 
     def end_epoch(self, arrays: Sequence[Any]) -> list[NDArray[Any]]:
-        """Bring an epoch's results to the host. A convoy's threads share one wait for theirs."""
-        if not self.convoy:
+        """Bring an epoch's results to the host. A batcher's threads share one wait for theirs."""
+        if not self.batcher:
             return self.library.fetch(arrays)
 
         def fetch_all(groups: list[Sequence[Any]]) -> list[list[NDArray[Any]]]:
             copies = iter(self.library.fetch([array for group in groups for array in group]))
             return [list(islice(copies, len(group))) for group in groups]
 
-        return self.convoy.meet(arrays, fetch_all)
+        return self.batcher.meet(arrays, fetch_all)
 
 
 def select(

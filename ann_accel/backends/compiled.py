@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ann_accel.backends.interface import Job, StepFunction, Steps, Timeline
+from ann_accel.backends.interface import Job, SequenceLayout, StepFunction, Steps
 from ann_accel.plan.graph import ROWS, STEPS
 from ann_accel.plan.schedule import Plan, schedule
 from ann_accel.plan.trace import trace
@@ -49,7 +49,7 @@ class Signature(NamedTuple):
     def of(cls, job: Job) -> "Signature":
         dtype = job.state[0].dtype
         shapes = tuple([array.shape for array in job.state])
-        stepwise = job.timeline.stepwise if job.timeline else [False] * len(job.data)
+        stepwise = job.sequences.stepwise if job.sequences else [False] * len(job.data)
         sources = tuple(map(Source.of, job.data, stepwise))
         return cls(job.function, dtype, shapes, sources, job.n_scalars, job.stays_sparse)
 
@@ -63,20 +63,20 @@ def plan_for(signature: Signature, sharded: bool = False) -> Plan:
 
 def heights_of(job: Job) -> dict[int, int]:
     """Return the most rows that a value of each run-time height can have."""
-    timeline = job.timeline
-    return {ROWS: job.max_rows, STEPS: timeline.most_steps(job.max_rows) if timeline else 0}
+    sequences = job.sequences
+    return {ROWS: job.max_rows, STEPS: sequences.most_steps(job.max_rows) if sequences else 0}
 
 
 def most_entries(job: Job) -> int:
     """Bound the entries in a batch of the first data array, a CSR matrix."""
-    return Timeline(job.data[0].indptr, ()).most_steps(job.max_rows)
+    return SequenceLayout(job.data[0].indptr, ()).most_steps(job.max_rows)
 
 
 def _row_count(job: Job) -> int:
-    """Count the rows that all the data has, or return zero if a timeline leaves it."""
-    if not job.timeline:
+    """Count the rows that all the data has, or return zero if a sequence reaches beyond it."""
+    if not job.sequences:
         return min(array.shape[0] for array in job.data)
-    bounds, stepwise = job.timeline
+    bounds, stepwise = job.sequences
     needed = [bounds[-1] if each else len(bounds) - 1 for each in stepwise]
     within = all(a.shape[0] >= n for a, n in zip(job.data, needed, strict=True))
     plain = bounds.dtype == np.int64 and bounds.flags.c_contiguous

@@ -16,7 +16,7 @@ from ann_accel.backends.interface import Job, Steps
 from ann_accel.backends.sequences import Packed
 
 
-class Library:
+class ArrayLibrary:
     """An array library, with the few things that the array API leaves open.
 
     The methods suit a library that computes as it is called. A GPU's overrides them.
@@ -86,14 +86,14 @@ _DIRECT = {
     "argmax": np.ndarray.argmax,
     "astype": np.ndarray.astype,
 }
-NUMPY = Library(SimpleNamespace(**vars(np) | _DIRECT), upload=lambda a: a, download=np.asarray)
+NUMPY = ArrayLibrary(SimpleNamespace(**vars(np) | _DIRECT), upload=lambda a: a, download=np.asarray)
 
 
 class EagerRunner:
     """Keeps the data and the state on the library's device, and never waits for it."""
 
-    def __init__(self, library: Library, job: Job) -> None:
-        self._library, self._function, self._timeline = library, job.function, job.timeline
+    def __init__(self, library: ArrayLibrary, job: Job) -> None:
+        self._library, self._function, self._sequences = library, job.function, job.sequences
         self._dtype = getattr(library.xp, job.state[0].dtype.type.__name__)
         self._data = [library.share(array) for array in job.data]
         # The size of a sparse batch follows from its rows, so their numbers stay on the host.
@@ -110,7 +110,7 @@ class EagerRunner:
             return first[None] if first.ndim == 0 else first
         if first.ndim == 0:
             return xp.stack([first, *outputs])
-        if self._timeline:
+        if self._sequences:
             return xp.concat([first, *outputs])
         joined = xp.empty(
             (int(steps.counts.sum()), first.shape[1]), dtype=self._dtype, device=first.device
@@ -124,7 +124,7 @@ class EagerRunner:
 
     def _outputs(self, steps: Steps) -> Iterator[Any]:
         order = steps.order
-        if order is not None and not (self._timeline or self._is_sparse):
+        if order is not None and not (self._sequences or self._is_sparse):
             order = self._library.upload(order)
         for start, count, scalars in zip(*(column.tolist() for column in steps[1:]), strict=True):
             rows = slice(start, start + count) if order is None else order[start : start + count]
@@ -132,18 +132,18 @@ class EagerRunner:
             done, state = self._progress
             state, output = self._function(xp, state, batch, scalars)
             self._progress = (done + 1, state)
-            if self._timeline and output.ndim:
+            if self._sequences and output.ndim:
                 output = self._taken(output, self._library.upload(xp.unpacking(output.shape[0])))
             yield output
 
     def batch(self, rows: Any) -> tuple[Any, list[Any]]:
         """Return the namespace and the arrays that the function gets for some rows."""
-        library, timeline = self._library, self._timeline
-        if not timeline:
+        library, sequences = self._library, self._sequences
+        if not sequences:
             return library.xp, [self._taken(array, rows) for array in self._data]
-        xp = Packed(library.xp, timeline.bounds, rows)
+        xp = Packed(library.xp, sequences.bounds, rows)
         indices = [library.upload(xp.sequence_rows), library.upload(xp.step_rows)]
-        pairs = zip(self._data, timeline.stepwise, strict=True)
+        pairs = zip(self._data, sequences.stepwise, strict=True)
         return xp, [self._taken(array, indices[stepwise]) for array, stepwise in pairs]
 
     def _taken(self, array: Any, rows: Any) -> Any:
@@ -169,7 +169,7 @@ class EagerRunner:
 
 
 @contextmanager
-def load(library: Library, n_threads: int | None, job: Job) -> Iterator[EagerRunner]:
+def load(library: ArrayLibrary, n_threads: int | None, job: Job) -> Iterator[EagerRunner]:
     threads = nullcontext() if n_threads is None else blas.limited(n_threads)
     # Overflow is no event here: formulas rely on it, and callers look for divergence.
     with library.scope(), np.errstate(all="ignore"), threads:

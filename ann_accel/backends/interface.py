@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 StepFunction = Callable[[Any, Sequence[Any], Sequence[Any], Sequence[float]], tuple[Any, Any]]
 
 
-class Timeline(NamedTuple):
+class SequenceLayout(NamedTuple):
     """Makes a job's rows sequences. Sequence i has the time steps bounds[i] : bounds[i + 1]."""
 
     bounds: NDArray[np.int64]
@@ -32,7 +32,7 @@ class Job(NamedTuple):
     data: Sequence[Any]  # 2-D arrays of any real dtype or CSR matrices
     n_scalars: int
     max_rows: int  # in one step
-    timeline: Timeline | None = None
+    sequences: SequenceLayout | None = None
     # Compiled code spreads each CSR batch into a dense block, unless this says that the function
     # only ever multiplies the first array, and that doing so entry by entry is the faster way.
     stays_sparse: bool = False

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ann_accel.backends.interface import Steps, Timeline
+from ann_accel.backends.interface import SequenceLayout, Steps
 
 Indices = NDArray[np.int64]
 
@@ -31,17 +31,17 @@ def _before(sizes: Indices) -> Indices:
 
 
 def timetable(
-    timeline: Timeline | None, steps: Steps, most_steps: float, stepwise_output: bool
+    sequences: SequenceLayout | None, steps: Steps, most_steps: float, stepwise_output: bool
 ) -> tuple[Steps, Timetable]:
     """Return the steps with their sequences sorted, and their timetable."""
-    if not timeline:
+    if not sequences:
         return steps, Timetable()
     order, starts, counts, scalars = steps
     positions = _before(counts)
     step = np.repeat(np.arange(len(counts)), counts)
     rows = np.arange(len(step)) + (starts - positions)[step]
     rows = rows if order is None else order[rows]
-    lengths = timeline.bounds[rows + 1] - timeline.bounds[rows]
+    lengths = sequences.bounds[rows + 1] - sequences.bounds[rows]
     rank = np.argsort(step * (lengths.max() + 1) - lengths, kind="stable")
     totals = np.add.reduceat(lengths, positions)
     if totals.max() > most_steps:
@@ -53,7 +53,7 @@ def timetable(
     offsets = _before(changes.cumsum()) - np.repeat(_before(totals), entries)
     places = _before(lengths)[rank] if stepwise_output else rank
     sorted_steps = Steps(rows[rank], positions, counts, scalars)
-    return sorted_steps, Timetable(timeline.bounds, offsets, marks, totals, places)
+    return sorted_steps, Timetable(sequences.bounds, offsets, marks, totals, places)
 
 
 class Packed:

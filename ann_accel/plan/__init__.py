@@ -2,5 +2,5 @@
 
 This is no general compiler. It knows the operations that the maths uses, and refuses the rest
 by name. `graph` defines the record, `trace` makes it, and `schedule` turns it into kernels.
-`serial` does the same for functions that take one row at a time.
+`per_sample` does the same for functions that take one row at a time.
 """

@@ -187,7 +187,7 @@ class Descent:
         is_last = len(self._record.losses) + 1 == settings.max_epochs
         overlaps = self._library.is_asynchronous and settings.shuffle and not is_last
         mean = _MeanLoss(memory)
-        aside = backend.convoy.standing_aside if backend.convoy else nullcontext
+        aside = backend.batcher.standing_aside if backend.batcher else nullcontext
         with self._order.preparing(backend.shuffler(True), aside) if overlaps else nullcontext():
             queued, seen = self._take_steps(mean)
             if not (queued or mean.rows):

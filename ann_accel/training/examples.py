@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
 
-from ann_accel.backends.interface import Job, StepFunction, Timeline
+from ann_accel.backends.interface import Job, SequenceLayout, StepFunction
 from ann_accel.core.inputs import Expansion, Statistics, expanded, prepared
 from ann_accel.core.steps import Behind
 from ann_accel.data.matrices import for_precision
@@ -26,7 +26,7 @@ class Examples(NamedTuple):
     X: Any
     y: Any = None
     weight: Any = None  # a column, as long as y
-    bounds: Any = None  # as in `Timeline`
+    bounds: Any = None  # as in `SequenceLayout`
     stepwise: bool = False  # whether y has a row for each time step
     statistics: Sequence[NDArray[Any]] = ()  # that steps prepare X with
     expansion: Sequence[NDArray[Any]] = ()  # or else expand it with
@@ -103,15 +103,15 @@ class Examples(NamedTuple):
         self, function: StepFunction, state: Sequence[NDArray[Any]], n_scalars: int, max_rows: int
     ) -> Job:
         data = self.data
-        timeline = None
+        sequences = None
         if self.bounds is not None:
-            timeline = Timeline(self.bounds, (True, *[self.stepwise] * (len(data) - 1)))
+            sequences = SequenceLayout(self.bounds, (True, *[self.stepwise] * (len(data) - 1)))
         if self.statistics:
             function = Behind(prepared, Statistics, function)
         if self.expansion:
             function = Behind(expanded, Expansion, function)
         state = [*state, *self.statistics, *self.expansion]
-        return Job(function, state, data, n_scalars, max_rows, timeline, self.stays_sparse)
+        return Job(function, state, data, n_scalars, max_rows, sequences, self.stays_sparse)
 
 
 def joined(parts: Sequence[Examples]) -> Examples:

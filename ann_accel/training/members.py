@@ -1,8 +1,8 @@
 """Trains the members of an ensemble side by side, with one program and one copy of the data.
 
 Each has a thread. On a CPU it has a core too, and never waits for the others, which is faster than
-sharing each member's steps among cores. In compiled code on a GPU the threads form a convoy, so
-that one launch takes a step for all of them.
+sharing each member's steps among cores. In compiled code on a GPU the threads share a launch
+batcher, so that one launch takes a step for all of them.
 """
 
 import math
@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ann_accel.backends import Backend
-from ann_accel.backends.convoy import Convoy
-from ann_accel.backends.cpu.staffing import allowed_threads
+from ann_accel.backends.cpu.thread_tuner import allowed_threads
+from ann_accel.backends.launch_batcher import LaunchBatcher
 from ann_accel.core.cost import Wiring
 from ann_accel.data import memory
 from ann_accel.threads import ThreadPool
@@ -82,10 +82,10 @@ def train_members(
     deadline = watchers[0].started + watchers[0].max_seconds
     cores = allowed_threads(backend.n_threads)
     at_once = _cpu_workers(count, backend, side_by_side)
-    convoy = None
+    batcher = None
     if side_by_side and backend.name == "cuda" and backend.compiles(would_pay=True):
         at_once = cores = count
-        convoy = Convoy(count)
+        batcher = LaunchBatcher(count)
 
     def member(number: int) -> T:
         watcher = watchers[number]
@@ -95,8 +95,8 @@ def train_members(
             watcher.max_seconds = (deadline - watcher.started) / waves_left
         wave = min(at_once, count - number // at_once * at_once)  # The last may be smaller.
         threads = backend.n_threads if at_once == 1 else cores // wave
-        with convoy.taking_part() if convoy else nullcontext(), backend.library.scope():
-            return train(number, backend._replace(n_threads=threads, convoy=convoy), watcher)
+        with batcher.taking_part() if batcher else nullcontext(), backend.library.scope():
+            return train(number, backend._replace(n_threads=threads, batcher=batcher), watcher)
 
     if at_once == 1:
         return [member(number) for number in range(count)]
@@ -109,7 +109,7 @@ def train_members(
             pool.shutdown(wait=False, cancel_futures=True)
             for watcher in watchers:
                 watcher.max_seconds = 0.0
-            if convoy:
-                convoy.leave(count)
+            if batcher:
+                batcher.leave(count)
             raise
     return [future.result() for future in futures]

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ann_accel.backends import Backend
 from ann_accel.backends.interface import Shuffle
-from ann_accel.backends.serial import SerialJob
+from ann_accel.backends.per_sample import PerSampleJob
 from ann_accel.core.perceptron import Learn, Rates, Units, norms
 from ann_accel.training.batches import table
 from ann_accel.training.epochs import Settings, Watcher, run_epochs, tally
@@ -109,9 +109,9 @@ class Online:
 
     def run(self, order: RowOrder) -> bool:
         """Train, and return whether some unit had not stopped by the last epoch."""
-        job = SerialJob(Learn(self._penalized), self._examples.data)
+        job = PerSampleJob(Learn(self._penalized), self._examples.data)
         self._order, library = order, self._library
-        with self._backend.serial_loader()(job) as self._runner:
+        with self._backend.per_sample_loader()(job) as self._runner:
             self._wide, self._narrow = library.upload(self._wide), library.upload(self._narrow)
             was_cut = run_epochs(self, self._settings, Watcher()) is not None
             self._wide, self._narrow = library.fetch([self._wide, self._narrow])

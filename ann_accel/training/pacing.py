@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from ann_accel.backends.eager import Library
+from ann_accel.backends.eager import ArrayLibrary
 
 LEAD_SECONDS = 1.0  # of a card's work, by estimate
 POLL_SECONDS = 1e-4
@@ -17,7 +17,7 @@ POLL_SECONDS = 1e-4
 class Pacer:
     """Holds the host at most `lead` rows, and one block, ahead. The card never runs dry for it."""
 
-    def __init__(self, library: Library, lead: float) -> None:
+    def __init__(self, library: ArrayLibrary, lead: float) -> None:
         self._library, self._lead = library, lead
         self._markers: deque[tuple[int, Callable[[], bool]]] = deque()
 

@@ -66,5 +66,5 @@ def placed(
     gain = saved * n_rows * passes - CARD_CALL - moved * work.itemsize * CARD_BYTE
     if not (gain > 0 and gain + saved * earlier_rows > CARD_START):
         return backend
-    card = backend.on_card()
+    card = backend.on_gpu()
     return card if may_stream or has_room(card, examples) else backend

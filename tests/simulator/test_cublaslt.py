@@ -21,7 +21,7 @@ class RefusalError(Exception):
     """Holds the function's name and its status."""
 
 
-class Library:
+class ArrayLibrary:
     def __init__(self, gpu):
         self._gpu, self._library = gpu, ctypes.CDLL("libcublasLt.so.13")
 
@@ -64,7 +64,7 @@ class Library:
 
 @pytest.fixture
 def multiply(card, gpu, exact_bounds):
-    return Library(gpu).multiply
+    return ArrayLibrary(gpu).multiply
 
 
 @pytest.mark.parametrize("types", [(FLOAT, FLOAT), (BFLOAT16, FLOAT), (BFLOAT16, BFLOAT16)])

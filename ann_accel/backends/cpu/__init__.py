@@ -8,6 +8,6 @@
                  in and out; `program` strings them all together
     threads      `team` holds them, and `staffing` decides how many
 
-The way in is `runner`, or `serial` for jobs that take one row at a time. `shuffle` stands apart:
-it is a faster `RandomState.shuffle`.
+The way in is `runner`, or `per_sample` for jobs that take one row at a time. `shuffle` stands
+apart: it is a faster `RandomState.shuffle`.
 """

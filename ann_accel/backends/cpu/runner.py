@@ -20,9 +20,9 @@ from ann_accel.backends.cpu.frame import CALL_SLOTS
 from ann_accel.backends.cpu.memory import Memory
 from ann_accel.backends.cpu.program import Program, Variant, compile_program, lay_out
 from ann_accel.backends.cpu.sparse import LINK_WORDS
-from ann_accel.backends.cpu.staffing import Staffing, most_threads, shards_for
 from ann_accel.backends.cpu.target import host
 from ann_accel.backends.cpu.team import Team
+from ann_accel.backends.cpu.thread_tuner import ThreadTuner, most_threads, shards_for
 from ann_accel.backends.cpu.transfers import source_slots
 from ann_accel.backends.interface import Job, Steps
 from ann_accel.backends.sequences import timetable
@@ -72,7 +72,7 @@ class CompiledRunner:
         self._heights = heights_of(job)
         self._most_rows = max(self._heights.values())
         most = most_threads(self._layout, self._most_rows, n_threads)
-        self._staffing = Staffing(most)
+        self._staffing = ThreadTuner(most)
         self._team: Team | None = None
         self._work_asked = 0
         self._step_work = self._layout.step_work(self._most_rows)
@@ -140,7 +140,7 @@ class CompiledRunner:
     def run(self, steps: Steps) -> NDArray[Any]:
         node = self._layout.plan.output
         steps = checked_steps(self._job, steps)
-        steps, times = timetable(self._job.timeline, steps, self._heights[STEPS], node.timed)
+        steps, times = timetable(self._job.sequences, steps, self._heights[STEPS], node.timed)
         order, starts, counts, scalars = steps
         if "chains" in self._program.slots and order is not None:
             indptr = self._job.data[0].indptr  # Only a row that is repeated could bring too many.

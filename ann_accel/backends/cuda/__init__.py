@@ -9,6 +9,6 @@
     running      `runner` holds a job's buffers, `graphs` captures and replays its steps, and
                  `cublas` binds the library for large products
 
-The way in is `loading`, or `serial` for jobs that take one row at a time. Both use `checks` to try
-a program against NumPy before it is trusted.
+The way in is `loading`, or `per_sample` for jobs that take one row at a time. Both use `checks`
+to try a program against NumPy before it is trusted.
 """

@@ -15,7 +15,7 @@ import scipy.sparse
 from numpy.typing import NDArray
 
 from ann_accel.backends.cuda import csr, device, transfers
-from ann_accel.backends.eager import Library
+from ann_accel.backends.eager import ArrayLibrary
 from ann_accel.magnitudes import magnitudes
 
 
@@ -29,7 +29,7 @@ def _callers_stream(card: int) -> Any:
     return cupy.cuda.Stream.from_external(legacy)
 
 
-class Card(Library):
+class Card(ArrayLibrary):
     """CuPy on one card. None stands for CuPy's current one.
 
     Every thread works on the stream that was current where this was made. Work therefore follows

@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ann_accel.backends import eager
-from ann_accel.backends.convoy import Convoy
 from ann_accel.backends.cuda import checks
 from ann_accel.backends.cuda.card import Card
 from ann_accel.backends.cuda.cublas import NoAlgorithmError
 from ann_accel.backends.cuda.program import Program, Variant, generate
 from ann_accel.backends.cuda.runner import GraphRunner
-from ann_accel.backends.interface import Job, Runner, Steps, Timeline
+from ann_accel.backends.interface import Job, Runner, SequenceLayout, Steps
+from ann_accel.backends.launch_batcher import LaunchBatcher
 from ann_accel.forking import held_across_fork
 from ann_accel.plan.graph import STEPS
 
@@ -28,7 +28,7 @@ OUTPUT_SHARE = 0.25  # of the tolerance, for the output, which kinks disturb les
 
 def _trial_error(card: Card, program: Program, job: Job, random: np.random.Generator) -> float:
     """Take one step of a small job like this one, compiled and on NumPy, and compare the two."""
-    timeline = job.timeline and Timeline(np.cumsum([0, *_LENGTHS]), job.timeline.stepwise)
+    sequences = job.sequences and SequenceLayout(np.cumsum([0, *_LENGTHS]), job.sequences.stepwise)
     data = [
         checks.made_up_data(
             random, each, sum(_LENGTHS) if each.height == STEPS else checks.ROWS, each.width
@@ -36,7 +36,7 @@ def _trial_error(card: Card, program: Program, job: Job, random: np.random.Gener
         for each in program.variant.signature.sources
     ]
     state = checks.made_up_state(random, card.fetch(job.state))
-    trial = job._replace(state=state, data=data, max_rows=checks.ROWS, timeline=timeline)
+    trial = job._replace(state=state, data=data, max_rows=checks.ROWS, sequences=sequences)
     scalars = random.uniform(0.25, 0.75, (1, job.n_scalars))
     order = random.permutation(checks.ROWS)
     steps = Steps(np.append(order[0], order), np.array([1]), np.array([checks.ROWS]), scalars)
@@ -104,7 +104,7 @@ class _Fallible:
 
 @contextmanager
 def load(
-    card: Card, precision: str | None, convoy: Convoy | None, is_required: bool, job: Job
+    card: Card, precision: str | None, batcher: LaunchBatcher | None, is_required: bool, job: Job
 ) -> Iterator[Runner]:
     """Unless compiled code `is_required`, any failure to get it is a warning."""
     with card.scope(), ExitStack() as cleanup:
@@ -115,6 +115,6 @@ def load(
         if not program:
             yield cleanup.enter_context(eager.load(card, None, job))
             return
-        runner = cleanup.enter_context(closing(GraphRunner(card, program, resident, convoy)))
+        runner = cleanup.enter_context(closing(GraphRunner(card, program, resident, batcher)))
         del resident  # An error's traceback would keep the data on the card.
         yield runner if is_required else _Fallible(card, job, runner, cleanup)

@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ann_accel.backends.compiled import checked_steps, heights_of
-from ann_accel.backends.convoy import Convoy
 from ann_accel.backends.cuda import transfers
 from ann_accel.backends.cuda.card import Card
 from ann_accel.backends.cuda.graphs import Graphs, Model
 from ann_accel.backends.cuda.program import Program
 from ann_accel.backends.interface import Job, Steps
+from ann_accel.backends.launch_batcher import LaunchBatcher
 from ann_accel.backends.sequences import timetable
 from ann_accel.plan.graph import STEPS
 
@@ -35,14 +35,16 @@ class _Uploaded(NamedTuple):
 
 
 class GraphRunner:
-    """Runs a job whose data is on the card. In a `convoy`, one launch serves several runners."""
+    """Runs a job whose data is on the card. In a `batcher`, one launch serves several runners."""
 
-    def __init__(self, card: Card, program: Program, job: Job, convoy: Convoy | None) -> None:
-        self._card, self._program, self._job, self._convoy = card, program, job, convoy
+    def __init__(
+        self, card: Card, program: Program, job: Job, batcher: LaunchBatcher | None
+    ) -> None:
+        self._card, self._program, self._job, self._batcher = card, program, job, batcher
         self._layout = layout = program.layout
         self._graphs = card.once(program, partial(Graphs, card, program))
         self._heights = heights_of(job)
-        self._bounds = card.share(job.timeline.bounds) if job.timeline else None
+        self._bounds = card.share(job.sequences.bounds) if job.sequences else None
         self._data = [number for array in job.data for number in _addresses(array)]
         self._done = 0
         self._uploaded: _Uploaded | None = None
@@ -63,17 +65,17 @@ class GraphRunner:
 
     def close(self) -> None:
         """Free the card's memory, whoever still holds this runner."""
-        if self._layout.calls and not self._convoy:  # Only such graphs are tied to their buffers.
+        if self._layout.calls and not self._batcher:  # Only such graphs are tied to their buffers.
             self._graphs.spare = {self._sizes: self._memory}
         self.__dict__.clear()
 
     def _upload(self, given: Steps) -> _Uploaded:
         job, node = self._job, self._layout.plan.output
         steps = checked_steps(job, given)
-        steps, times = timetable(job.timeline, steps, self._heights[STEPS], node.timed)
+        steps, times = timetable(job.sequences, steps, self._heights[STEPS], node.timed)
         order, starts, counts, scalars = steps
         fields = {"start": starts, "position": counts.cumsum() - counts, "count": counts}
-        if job.timeline:
+        if job.sequences:
             fields |= {"mark": times.marks, "total": times.totals}
         records = self._program.table.filled(scalars, **fields).view(np.uint8)
         table, order, offsets, places = (
@@ -99,8 +101,8 @@ class GraphRunner:
         if self._is_stale:
             self._graphs.refresh(model)
             self._is_stale = False
-        if self._convoy:
-            self._convoy.join((self._program, len(steps.counts)), model, self._graphs.replay)
+        if self._batcher:
+            self._batcher.join((self._program, len(steps.counts)), model, self._graphs.replay)
         else:
             self._graphs.replay([model])
         return output

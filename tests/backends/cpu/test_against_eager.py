@@ -7,7 +7,7 @@ import pytest
 import random_jobs
 from random_jobs import random_case, random_sparse_case, results
 
-from ann_accel.backends.cpu import runner, staffing
+from ann_accel.backends.cpu import runner, thread_tuner
 
 assert_matches_eager = partial(random_jobs.assert_matches_eager, partial(runner.load, None))
 
@@ -53,7 +53,7 @@ def test_results_survive_a_change_of_threads_at_every_step(monkeypatch):
     monkeypatch.setattr(runner, "most_threads", lambda *_: 3)
     monkeypatch.setattr(runner, "WORK_PER_CALL", 1)
     monkeypatch.setattr(
-        staffing.Staffing, "report", lambda s, *_: setattr(s, "threads", s.threads % 3 + 1)
+        thread_tuner.ThreadTuner, "report", lambda s, *_: setattr(s, "threads", s.threads % 3 + 1)
     )
     np.testing.assert_equal(results(runner.load(None, job), steps), expected)
 

@@ -6,7 +6,7 @@ from llvmlite import binding as llvm
 
 from ann_accel import MLPClassifier
 from ann_accel.backends.compiled import Signature
-from ann_accel.backends.cpu import program, runner, shuffle, staffing
+from ann_accel.backends.cpu import program, runner, shuffle, thread_tuner
 from ann_accel.backends.cpu.target import Target
 from ann_accel.backends.interface import Job, Steps
 from ann_accel.core.activations import ACTIVATIONS
@@ -62,16 +62,16 @@ def test_new_settings_and_row_counts_reuse_the_code():
     ("n_threads", "limit", "expected"), [(None, "", 4), (None, "2", 2), (3, "1", 3), (99, "", 8)]
 )
 def test_thread_limits(monkeypatch, n_threads, limit, expected):
-    monkeypatch.setattr(staffing, "_cores", lambda physical: 4 if physical else 8)
+    monkeypatch.setattr(thread_tuner, "_cores", lambda physical: 4 if physical else 8)
     monkeypatch.setenv("OMP_NUM_THREADS", limit)
     layout = program.lay_out(VARIANT)
-    assert staffing.most_threads(layout, 10_000, n_threads) == expected
-    assert staffing.most_threads(layout, 1, n_threads) == 1
+    assert thread_tuner.most_threads(layout, 10_000, n_threads) == expected
+    assert thread_tuner.most_threads(layout, 1, n_threads) == 1
 
 
 @pytest.mark.parametrize("best", [1, 2, 8])
 def test_staffing_settles_on_the_fastest_count_and_follows_a_change(best):
-    chooser = staffing.Staffing(8)
+    chooser = thread_tuner.ThreadTuner(8)
     for fastest in (best, 4):
         used = []
         for _ in range(5000):

@@ -45,11 +45,11 @@ class Foreign:
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
 @pytest.mark.parametrize("settings", [{}, {"solver": "lbfgs"}, {"early_stopping": True}])
 def test_the_same_model_as_on_the_cpu(gpu, jit, form, settings):
-    on_host, on_card = classifier(False, "cpu", **settings), classifier(jit, **settings)
-    for model in (on_host, on_card):
+    on_host, on_gpu = classifier(False, "cpu", **settings), classifier(jit, **settings)
+    for model in (on_host, on_gpu):
         model.fit(form(X), y, sample_weight=y + 1).set_params(warm_start=True).fit(form(X), y)
-    assert type(on_card.coefs_[0]) is np.ndarray
-    assert_allclose(on_card.predict_proba(form(X)), on_host.predict_proba(X), rtol=1e-10)
+    assert type(on_gpu.coefs_[0]) is np.ndarray
+    assert_allclose(on_gpu.predict_proba(form(X)), on_host.predict_proba(X), rtol=1e-10)
 
 
 def test_a_seed_gives_the_same_bits_twice(gpu, jit):
@@ -58,21 +58,21 @@ def test_a_seed_gives_the_same_bits_twice(gpu, jit):
 
 @pytest.mark.parametrize("wrap", [lambda array: array, Foreign])
 def test_device_arrays_come_in_and_cupys_stay(gpu, jit, wrap):
-    on_card, expected = wrap(gpu.asarray(X)), classifier(jit).fit(X, y)
-    model = classifier(jit).fit(on_card, wrap(gpu.asarray(y)), wrap(gpu.ones(len(y))))
+    on_gpu, expected = wrap(gpu.asarray(X)), classifier(jit).fit(X, y)
+    model = classifier(jit).fit(on_gpu, wrap(gpu.asarray(y)), wrap(gpu.ones(len(y))))
     for method in ("predict", "predict_proba"):
-        result = getattr(model, method)(on_card)
+        result = getattr(model, method)(on_gpu)
         assert isinstance(result, np.ndarray if wrap is Foreign else gpu.ndarray)
         result = result if wrap is Foreign else result.get()
         assert_allclose(result, getattr(expected, method)(X), rtol=1e-10)
-    assert model.score(on_card, gpu.asarray(y)) == expected.score(X, y)
+    assert model.score(on_gpu, gpu.asarray(y)) == expected.score(X, y)
 
 
 def test_device_features_never_cross_to_the_host(card, gpu, jit):
-    on_card = gpu.asarray(X)
+    on_gpu = gpu.asarray(X)
     card.clear()
-    model = MLPRegressor(hidden_layer_sizes=2, max_iter=2, backend="cuda", jit=jit).fit(on_card, y)
-    assert model.score(on_card, y) == pytest.approx(model.score(X[:], y))
+    model = MLPRegressor(hidden_layer_sizes=2, max_iter=2, backend="cuda", jit=jit).fit(on_gpu, y)
+    assert model.score(on_gpu, y) == pytest.approx(model.score(X[:], y))
     assert max(card.downloads) < X.nbytes
     assert card.uploads.count(X.nbytes) == 1  # for the second score
 
@@ -128,14 +128,14 @@ def test_precision_reaches_the_library_and_the_model_moves_to_a_cpu(
 
 
 def test_the_textbook_view(gpu, jit):
-    on_host, on_card = (
+    on_host, on_gpu = (
         Network([4, 5, 3], random_state=0),
         Network([4, 5, 3], backend="cuda", jit=jit, random_state=0),
     )
     Y = np.eye(3)[y]
-    assert_allclose(on_card.deltas(X, Y)[0], on_host.deltas(X, Y)[0])
-    assert_allclose(on_card.activations(X)[1], on_host.activations(X)[1])
-    assert check_gradients(on_card, X, Y).relative_error < 1e-8
+    assert_allclose(on_gpu.deltas(X, Y)[0], on_host.deltas(X, Y)[0])
+    assert_allclose(on_gpu.activations(X)[1], on_host.activations(X)[1])
+    assert check_gradients(on_gpu, X, Y).relative_error < 1e-8
 
 
 @pytest.mark.parametrize("library_weights", [0, launches.LIBRARY_WEIGHTS])

@@ -16,7 +16,7 @@ class _Request(NamedTuple):
     answer: Future[Any]
 
 
-class Convoy:
+class LaunchBatcher:
     """Each thread's request waits until every other thread has made one, or has left.
 
     Between requests the threads take turns. Their work is many short calls that each release the

@@ -50,7 +50,7 @@ def shards_for(layout: Layout, rows: int) -> int:
     return shards if rows * SHARD_ADVANTAGE >= shards * layout.rows_per_shard else 0
 
 
-class Staffing:
+class ThreadTuner:
     """Now and then tries half or twice as many threads, and keeps whichever is faster.
 
     Short steps run faster on fewer threads when the machine is busy or its cores are far apart.

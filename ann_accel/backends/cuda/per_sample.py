@@ -13,9 +13,9 @@ from ann_accel.backends.cuda import checks, device
 from ann_accel.backends.cuda.blocks import Writer
 from ann_accel.backends.cuda.loops import OPERATIONS, c_kind, literal
 from ann_accel.backends.cuda.sources import Csr, c_type
-from ann_accel.backends.eager import NUMPY, Library
-from ann_accel.backends.serial import EagerRunner, NativeRunner, SerialJob, Signature, Table
-from ann_accel.plan import serial
+from ann_accel.backends.eager import NUMPY, ArrayLibrary
+from ann_accel.backends.per_sample import EagerRunner, NativeRunner, PerSampleJob, Signature, Table
+from ann_accel.plan import per_sample
 from ann_accel.plan.graph import Node
 
 THREADS = 32
@@ -35,7 +35,7 @@ class _Machine:
         emit.line(f"const long long group = (long long)blockIdx.x * {THREADS} + threadIdx.x;")
         with emit.when("group < groups"), emit.loop(0, "n_steps") as self._step:
             self._row = emit.let("long long", f"((const long long*)rows)[{self._step}]")
-            serial.emit_unit(stores, self)
+            per_sample.emit_unit(stores, self)
 
     def _parts(self, index: int) -> list[str]:
         return [f"table[{len(Table._fields) + 3 * index + part}]" for part in range(3)]
@@ -98,7 +98,7 @@ class _Machine:
 def generate(signature: Signature) -> str:
     emit = Writer()
     with emit.scope('extern "C" __global__ void run(long long table_address)'):
-        _Machine(emit, signature).emit(serial.trace(signature.function, signature.shapes))
+        _Machine(emit, signature).emit(per_sample.trace(signature.function, signature.shapes))
     return "\n".join(emit.lines) + "\n"
 
 
@@ -117,7 +117,7 @@ class _UncheckedRunner(NativeRunner):
         kernel((blocks, 1), (THREADS,), (np.int64(uploaded.data.ptr),))
 
 
-def _trial_error(card: Library, signature: Signature, random: np.random.Generator) -> float:
+def _trial_error(card: ArrayLibrary, signature: Signature, random: np.random.Generator) -> float:
     """Take a few made-up rows through the kernel and through NumPy, and compare the two."""
     function, shapes, sources, *_ = signature
     data = [
@@ -132,7 +132,7 @@ def _trial_error(card: Library, signature: Signature, random: np.random.Generato
     )
     results = []
     for library, kind in ((card, _UncheckedRunner), (NUMPY, EagerRunner)):
-        runner: Any = kind(library, SerialJob(function, data))
+        runner: Any = kind(library, PerSampleJob(function, data))
         runner.write(library.upload(wide), library.upload(narrow))
         runner.run(rows, scalars)
         results.append(library.fetch(runner.read()))
@@ -142,7 +142,7 @@ def _trial_error(card: Library, signature: Signature, random: np.random.Generato
 class Runner(_UncheckedRunner):
     """Checks the kernel first. Unless it `is_required`, a failure means eager execution."""
 
-    def __init__(self, is_required: bool, card: Any, job: SerialJob) -> None:
+    def __init__(self, is_required: bool, card: Any, job: PerSampleJob) -> None:
         super().__init__(card, job)
         self._is_required, self._card, self._job = is_required, card, job
         self._is_checked = False

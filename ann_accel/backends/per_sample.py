@@ -14,19 +14,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ann_accel.backends.compiled import Source, ceil_divide
-from ann_accel.backends.eager import Library
-from ann_accel.plan.serial import Shapes
+from ann_accel.backends.eager import ArrayLibrary
+from ann_accel.plan.per_sample import Shapes
 
 Floats = NDArray[np.float64]
 
 
-class SerialJob(NamedTuple):
+class PerSampleJob(NamedTuple):
     function: Callable[..., tuple[Sequence[Any], Sequence[Any]]]
     data: Sequence[Any]  # of which the first may be a CSR matrix without duplicates
 
 
 class EagerRunner:
-    def __init__(self, library: Library, job: SerialJob) -> None:
+    def __init__(self, library: ArrayLibrary, job: PerSampleJob) -> None:
         self._library, self._function = library, job.function
         X, *others = job.data
         self._indptr = getattr(X, "indptr", None)
@@ -103,7 +103,7 @@ class Table(NamedTuple):
 class NativeRunner:
     """Lays out the state and the table for compiled code. Each backend supplies the rest."""
 
-    def __init__(self, library: Library, job: SerialJob) -> None:
+    def __init__(self, library: ArrayLibrary, job: PerSampleJob) -> None:
         self._library, self._function = library, job.function
         self._data = [library.share(array) for array in job.data]
         self._n_rows = min(array.shape[0] for array in self._data)
@@ -170,7 +170,7 @@ class NativeRunner:
 
 
 @contextmanager
-def load(library: Library, kind: Callable[..., Any], job: SerialJob) -> Iterator[Any]:
+def load(library: ArrayLibrary, kind: Callable[..., Any], job: PerSampleJob) -> Iterator[Any]:
     with library.scope(), np.errstate(all="ignore"):
         runner = kind(library, job)
         try:

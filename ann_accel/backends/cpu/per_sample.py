@@ -17,8 +17,8 @@ from ann_accel.backends.cpu.loops import SUM, across_lanes
 from ann_accel.backends.cpu.target import MachineCode, Target, host
 from ann_accel.backends.cpu.transfers import converted
 from ann_accel.backends.cpu.values import BYTE, DOUBLE, INT, POINTER, Pointer, Type, Value, type_of
-from ann_accel.backends.serial import NativeRunner, Signature, Table
-from ann_accel.plan import serial
+from ann_accel.backends.per_sample import NativeRunner, Signature, Table
+from ann_accel.plan import per_sample
 from ann_accel.plan.graph import Node
 
 ROWS_AHEAD = 8  # that are prefetched, since one row's work is shorter than a trip to memory
@@ -49,7 +49,7 @@ class _Machine:
             if self._signature.by_column:
                 self._copy_row()
             with emit.loop(0, table.groups) as self._group:
-                serial.emit_unit(stores, self)
+                per_sample.emit_unit(stores, self)
 
     def _span(self, row: Value) -> list[Value]:
         indptr = self._array(self._parts[0][1], type_of(self._signature.sources[0].index_dtypes[0]))
@@ -143,7 +143,7 @@ def generate(signature: Signature, target: Target) -> Module:
     module = Module(target)
     with Function(module, "run", [POINTER, POINTER]) as emit:
         emit.flags = ""  # A fused multiply-add rounds otherwise, and a tie can turn on that.
-        _Machine(emit, signature).emit(serial.trace(signature.function, signature.shapes))
+        _Machine(emit, signature).emit(per_sample.trace(signature.function, signature.shapes))
     return module
 
 
