@@ -1,4 +1,4 @@
-"""Where a job runs: the choice of device, and of eager or compiled execution."""
+"""The devices that a job can run on, and the ways of loading a job onto each."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -21,6 +21,7 @@ from ann_accel.forking import IMPORT_LOCK
 
 # Each precision's dtype. The last two let large compiled products round their operands further.
 PRECISIONS = {"float64": "float64", "float32": "float32", "tf32": "float32", "bfloat16": "float32"}
+DATA_SHARE = 0.7  # of a GPU's free memory, that the data may take
 _NAME = re.compile(r"cpu|auto|cuda(?::(\d+))?")
 
 
@@ -28,12 +29,12 @@ class BackendUnavailableError(RuntimeError):
     """The backend that was asked for cannot run on this machine."""
 
 
-_cuda_obstacle = cache(device.obstacle)
+_why_no_cuda = cache(device.obstacle)
 
 
 def available_backends() -> tuple[str, ...]:
     """Return the backends that can run on this machine: "cpu", and "cuda" with a usable GPU."""
-    return ("cpu",) if _cuda_obstacle(None) else ("cpu", "cuda")
+    return ("cpu",) if _why_no_cuda(None) else ("cpu", "cuda")
 
 
 @cache
@@ -51,15 +52,22 @@ class Backend(NamedTuple):
     precision: str | None = None
     batcher: LaunchBatcher | None = None
     may_move: bool = False  # whether a long job should go `on_gpu` instead
-    is_committed: bool = False  # whether jit="auto" has settled on compiling
 
-    def compiles(self, would_pay: bool) -> bool:
-        if self.jit != "auto":
-            return bool(self.jit)
-        return (would_pay or self.is_committed) and (self.name == "cuda" or _has_compiler())
+    @property
+    def is_gpu(self) -> bool:
+        return self.name == "cuda"
+
+    @property
+    def may_compile(self) -> bool:
+        """Whether the `jit` setting and this installation allow compiled code."""
+        return (self.is_gpu or _has_compiler()) if self.jit == "auto" else bool(self.jit)
+
+    def room_for_data(self) -> float:
+        """Return the bytes of data that the device can hold, if it has memory of its own."""
+        return DATA_SHARE * self.library.room()
 
     def on_gpu(self) -> "Backend":
-        """Return the CUDA backend with these settings, or the CPU's if no card is usable."""
+        """Return the CUDA backend with these settings, or the CPU's if no GPU is usable."""
         return select("auto", self.jit, self.n_threads, self.precision)
 
     def loader(self, compiled: bool) -> Loader:
@@ -74,11 +82,11 @@ class Backend(NamedTuple):
         with IMPORT_LOCK:
             from ann_accel.backends.cuda import loading as cuda
 
-        card: Any = self.library
-        return partial(cuda.load, card, self.precision, self.batcher, self.jit != "auto")
+        gpu: Any = self.library
+        return partial(cuda.load, gpu, self.precision, self.batcher, self.jit != "auto")
 
     def shuffler(self, compiled: bool) -> Shuffle:
-        """A card is kept waiting by a slow shuffle, however its own work runs."""
+        """Return the shuffle to use. A slow one would keep a GPU waiting, however its work runs."""
         if not ((compiled or self.name == "cuda") and _has_compiler()):
             return np.random.RandomState.shuffle
         with IMPORT_LOCK:
@@ -86,9 +94,8 @@ class Backend(NamedTuple):
 
         return shuffle
 
-    def per_sample_loader(self) -> Callable[[per_sample.PerSampleJob], AbstractContextManager[Any]]:
-        """Such code is small and serves all shapes, so compiling it always pays."""
-        if not self.compiles(would_pay=True):
+    def per_sample_loader(self, compiled: bool) -> Callable[[per_sample.PerSampleJob], AbstractContextManager[Any]]:
+        if not compiled:
             return partial(per_sample.load, self.library, per_sample.EagerRunner)
         with IMPORT_LOCK:
             native = import_module(f"{__name__}.{self.name}.per_sample")
@@ -96,7 +103,7 @@ class Backend(NamedTuple):
         return partial(per_sample.load, self.library, kind)
 
     def end_epoch(self, arrays: Sequence[Any]) -> list[NDArray[Any]]:
-        """Bring an epoch's results to the host. A batcher's threads share one wait for theirs."""
+        """Bring an epoch's results to the host. An ensemble's threads share one wait."""
         if not self.batcher:
             return self.library.fetch(arrays)
 
@@ -116,7 +123,7 @@ def select(
 ) -> Backend:
     """Return the named backend, or raise an error that says what it lacks.
 
-    If it `starts_on_cpu`, "auto" looks for no card until a job proves long enough to need one.
+    If it `starts_on_cpu`, "auto" looks for no GPU until a job proves long enough to need one.
     """
     if not (match := _NAME.fullmatch(str(name))):
         raise ValueError(
@@ -126,18 +133,18 @@ def select(
         raise ValueError(f'jit must be True, False or "auto", not {jit!r}.')
     if not (n_threads is None or (isinstance(n_threads, Integral) and n_threads > 0)):
         raise ValueError(f"n_threads must be a positive whole number or None, not {n_threads!r}.")
-    card = int(match[1]) if match[1] else None
+    gpu = int(match[1]) if match[1] else None
     may_move = name == "auto" and starts_on_cpu and (jit in ("auto", False) or _has_compiler())
-    if name == "cpu" or may_move or (name == "auto" and _cuda_obstacle(card)):
+    if name == "cpu" or may_move or (name == "auto" and _why_no_cuda(gpu)):
         if jit not in ("auto", False) and not _has_compiler():
             raise BackendUnavailableError(
                 'jit=True needs llvmlite: pip install llvmlite, or use jit="auto".'
             )
         threads = n_threads and int(n_threads)
         return Backend("cpu", eager.NUMPY, jit, threads, precision, may_move=may_move)
-    if obstacle := _cuda_obstacle(card):
+    if reason := _why_no_cuda(gpu):
         raise BackendUnavailableError(
-            f'backend="{name}" cannot run: {obstacle} To use the CPU instead, pass backend="cpu", '
+            f'backend="{name}" cannot run: {reason} To use the CPU instead, pass backend="cpu", '
             'or call set_params(backend="cpu") on a fitted model.'
         )
-    return Backend("cuda", device.library(card), jit, precision=precision)
+    return Backend("cuda", device.library(gpu), jit, precision=precision)

@@ -2,21 +2,23 @@
 
 The legend, used throughout:
 
-    X         (rows, features)    inputs
-    y         (rows, outputs)     targets
-    weights   (fan_in, fan_out)   with `bias` (fan_out,), one layer
-    z         (rows, fan_out)     a layer's weighted sums; the last layer's are the logits
-    a         (rows, fan_out)     its activations
-    delta     (rows, fan_out)     the cost's derivative with respect to z
-
-`parameters` is the flat list [weights, bias, weights, bias, ...], from the first layer on. A
-recurrent network's ends with one feedback matrix for each hidden layer.
+    X, x      (rows, features)    the inputs of a network, and of one layer
+    y         (rows, outputs)     the targets, or the outputs of one layer
+    z         (rows, units)       a layer's weighted sums; the last layer's are the logits
+    a         (rows, units)       its activations
+    delta     (rows, units)       the cost's derivative with respect to z
+    dy        (rows, units)       the cost's derivative with respect to a layer's outputs
+    p                             a layer's parameters, by name
 
 For sequences, a row is one time step of one sequence, and `xp.scan` walks through time. It is
 the one function here that the array API lacks; `backends/sequences.py` defines it.
 """
 
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-Array: TypeAlias = Any
+Array: TypeAlias = Any  # of NumPy, of CuPy or of the tracer
 Namespace: TypeAlias = Any
+Scalar: TypeAlias = Any  # a number, or the tracer's stand-in for one
+Arrays: TypeAlias = Sequence[Array]
+NamedArrays: TypeAlias = Mapping[str, Array]

@@ -8,7 +8,7 @@ from ann_accel.core import Array, Namespace
 
 
 class Activation(NamedTuple):
-    """a = function(xp, z) and da/dz = slope(xp, z, a)."""
+    """A function of each unit, a = function(xp, z), and its derivative da/dz = slope(xp, z, a)."""
 
     function: Callable[[Namespace, Array], Array]
     slope: Callable[[Namespace, Array, Array], Array] | None  # None: forward only
@@ -17,7 +17,7 @@ class Activation(NamedTuple):
 
 
 class Output(NamedTuple):
-    """p = function(xp, z), and dcost/dz = backward(xp, p, dcost/dp)."""
+    """An output function, p = function(xp, z), and dcost/dz = backward(xp, p, dcost/dp)."""
 
     function: Callable[[Namespace, Array], Array]
     backward: Callable[[Namespace, Array, Array], Array]

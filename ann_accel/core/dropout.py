@@ -1,4 +1,4 @@
-"""Dropout, from a hash of layer, row and unit, so that every backend drops the same units."""
+"""Dropout masks, from a hash of layer, row and unit, so that every backend drops the same units."""
 
 from typing import NamedTuple
 
@@ -7,13 +7,15 @@ from ann_accel.core import Array, Namespace
 LAYER_STRIDE = 0x9E3779B9  # 2**32 over the golden ratio, which keeps layers' counters far apart
 
 
-def scrambled(x: Array) -> Array:
+def hash_uint32(x: Array) -> Array:
     """Hash uint32 counters, with the multipliers of Wellons's lowbias32. The top bits are best."""
     x = (x ^ (x >> 16)) * 0x7FEB352D
     return (x ^ (x >> 15)) * 0x846CA68B
 
 
-class Dropout(NamedTuple):
+class DropoutMasks(NamedTuple):
+    """Makes the masks of one training step."""
+
     rate: float
     first_row: float  # a whole number below 2**32, from which the batch's rows are counted
 
@@ -23,10 +25,5 @@ class Dropout(NamedTuple):
         rows = xp.reshape(xp.arange(like.shape[0], **bits), (-1, 1))
         rows = rows + xp.full((1,), self.first_row, **bits)
         counters = rows * (units | 1) + layer * LAYER_STRIDE % 2**32 + xp.arange(units, **bits)
-        kept = scrambled(counters) >= xp.full((1,), self.rate * 2.0**32, **bits)
+        kept = hash_uint32(counters) >= xp.full((1,), self.rate * 2.0**32, **bits)
         return xp.astype(kept, like.dtype) * (1.0 / (1.0 - self.rate))
-
-
-def masked(values: Array, masks: list[Array], layer: int) -> Array:
-    """Apply a layer's mask, to activations or to errors. Without dropout there are no masks."""
-    return values * masks[layer] if masks else values

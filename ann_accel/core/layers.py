@@ -1,42 +1,122 @@
-"""The dense layer: its first weights, its forward pass and its backward pass."""
+"""Layers. Each declares its parameters, and has its backward pass beside its forward pass."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from ann_accel.core import Array, Namespace
+from ann_accel.core import Array, Arrays, NamedArrays, Namespace
+from ann_accel.core.activations import Activation
+from ann_accel.core.dropout import DropoutMasks
 
 
-class Dense(NamedTuple):
-    weights: Array
-    bias: Array
+class Parameter(NamedTuple):
+    """One trainable array. Its entries start at random, within `bound` of `center`."""
+
+    name: str
+    shape: tuple[int, ...]
+    decays: bool = False  # whether the L2 term and weight decay apply, as they do to weights
+    bound: float = 0.0
+    center: float = 0.0
+    is_recurrent: bool = False
 
 
-def dense_layers(parameters: Sequence[Array]) -> list[Dense]:
-    return list(map(Dense, parameters[::2], parameters[1::2]))
+@dataclass(frozen=True)
+class Module:
+    """A layer or a recurrent cell. It compares by value, so that compiled code can be reused."""
+
+    def parameters(self) -> Sequence[Parameter]:
+        return ()
+
+    def kinks(self, cache: Arrays) -> Arrays:
+        """Return the values at whose zeros the derivative jumps. Gradient checks avoid those."""
+        return ()
 
 
-def dense_initial(uniform: Callable[..., Array], fan_in: int, fan_out: int, gain: float) -> Dense:
-    """Draw a layer by Glorot and Bengio's rule, from `uniform(low, high, shape)`."""
-    bound = math.sqrt(gain / (fan_in + fan_out))
-    return Dense(uniform(-bound, bound, (fan_in, fan_out)), uniform(-bound, bound, (fan_out,)))
+class Layer(Module):
+    """A function of each row. The `cache` holds what the forward pass keeps for the others."""
+
+    def forward(
+        self, xp: Namespace, p: NamedArrays, x: Array, masks: DropoutMasks | None
+    ) -> tuple[Array, Arrays]:
+        """Return the outputs and the cache. `masks` is None except in training."""
+        raise NotImplementedError
+
+    def backward(self, xp: Namespace, p: NamedArrays, cache: Arrays, dy: Array) -> Array:
+        """Return the cost's derivative with respect to x."""
+        raise NotImplementedError
+
+    def gradient(self, xp: Namespace, p: NamedArrays, cache: Arrays, dy: Array) -> NamedArrays:
+        """Return the cost's derivative with respect to each parameter, without the L2 term."""
+        return {}
 
 
-def dense_forward(layer: Dense, inputs: Array) -> Array:
-    """Return z. The inputs may be a sparse matrix."""
-    return inputs @ layer.weights + layer.bias
+@dataclass(frozen=True)
+class Dense(Layer):
+    """y = x @ weights + bias, where x may be sparse. It starts by Glorot and Bengio's rule."""
+
+    fan_in: int
+    fan_out: int
+    gain: float = 6.0
+
+    def parameters(self) -> Sequence[Parameter]:
+        bound = math.sqrt(self.gain / (self.fan_in + self.fan_out))
+        return (
+            Parameter("weights", (self.fan_in, self.fan_out), decays=True, bound=bound),
+            Parameter("bias", (self.fan_out,), bound=bound),
+        )
+
+    @staticmethod
+    def apply(p: NamedArrays, x: Array) -> Array:
+        return x @ p["weights"] + p["bias"]
+
+    def forward(
+        self, xp: Namespace, p: NamedArrays, x: Array, masks: DropoutMasks | None
+    ) -> tuple[Array, Arrays]:
+        return self.apply(p, x), (x,)
+
+    def backward(self, xp: Namespace, p: NamedArrays, cache: Arrays, dy: Array) -> Array:
+        return dy @ p["weights"].T
+
+    def gradient(self, xp: Namespace, p: NamedArrays, cache: Arrays, dy: Array) -> NamedArrays:
+        (x,) = cache
+        return {"weights": x.T @ dy, "bias": xp.sum(dy, axis=0)}
 
 
-def dense_backward(layer: Dense, delta: Array) -> Array:
-    """Return the cost's derivative with respect to the layer's inputs."""
-    return delta @ layer.weights.T
+@dataclass(frozen=True)
+class Activate(Layer):
+    """Applies an activation function to each unit."""
+
+    activation: Activation
+
+    def forward(
+        self, xp: Namespace, p: NamedArrays, x: Array, masks: DropoutMasks | None
+    ) -> tuple[Array, Arrays]:
+        a = self.activation.function(xp, x)
+        return a, (x, a)
+
+    def backward(self, xp: Namespace, p: NamedArrays, cache: Arrays, dy: Array) -> Array:
+        assert self.activation.slope is not None
+        return dy * self.activation.slope(xp, *cache)
+
+    def kinks(self, cache: Arrays) -> Arrays:
+        z, _ = cache
+        return [z] if self.activation.kinked else []
 
 
-def dense_gradient(xp: Namespace, layer: Dense, inputs: Array, delta: Array, decay: float) -> Dense:
-    """Return the layer's gradient, with that of `decay * penalty`."""
-    return Dense(inputs.T @ delta + decay * layer.weights, xp.sum(delta, axis=0))
+@dataclass(frozen=True)
+class Dropout(Layer):
+    """Zeroes random units in training. Layers with different numbers get unrelated masks."""
 
+    number: int
 
-def penalty(xp: Namespace, parameters: Sequence[Array]) -> Array:
-    """Return the L2 term, which skips biases."""
-    return sum(0.5 * xp.sum(array * array) for array in parameters if array.ndim == 2)
+    def forward(
+        self, xp: Namespace, p: NamedArrays, x: Array, masks: DropoutMasks | None
+    ) -> tuple[Array, Arrays]:
+        if masks is None:
+            return x, ()
+        mask = masks.mask(xp, x, self.number, x.shape[1])
+        return x * mask, (mask,)
+
+    def backward(self, xp: Namespace, p: NamedArrays, cache: Arrays, dy: Array) -> Array:
+        return dy * cache[0] if cache else dy

@@ -1,4 +1,4 @@
-"""Costs. Each starts from the logits z, and returns its terms and its derivative dcost/dz.
+"""Loss functions. Each starts from the logits z, and returns its terms and its derivative dcost/dz.
 
 A row's cost is the sum of that row's terms.
 """
@@ -17,7 +17,8 @@ class Loss(NamedTuple):
     output: str  # a key of OUTPUTS
     logarithmic: bool = False  # whether each term is minus the logarithm of a probability
     setting: tuple[str, float] | None = None  # its name among the parameters, and its default
-    piece: Callable[[Array, float], Array] | None = None  # the side of a kink that z - y is on
+    # For a loss with a kink: the side of it that z - y is on, given the setting.
+    kink_side: Callable[[Array, float], Array] | None = None
 
     def evaluate(self, xp: Namespace, z: Array, y: Array, setting: float) -> tuple[Array, Array]:
         return self.function(xp, z, y, setting) if self.setting else self.function(xp, z, y)
@@ -80,11 +81,11 @@ LOSSES = {
     "squared_error": Loss(squared_error, "identity"),
     "logistic_squared_error": Loss(logistic_squared_error, "logistic"),
     "poisson": Loss(poisson, "exp"),
-    "absolute_error": Loss(absolute_error, "identity", piece=lambda error, _: error > 0.0),
+    "absolute_error": Loss(absolute_error, "identity", kink_side=lambda error, _: error > 0.0),
     "quantile": Loss(
-        quantile, "identity", setting=("quantile", 0.5), piece=lambda error, _: error > 0.0
+        quantile, "identity", setting=("quantile", 0.5), kink_side=lambda error, _: error > 0.0
     ),
     "huber": Loss(
-        huber, "identity", setting=("huber_delta", 1.0), piece=lambda error, w: abs(error) > w
+        huber, "identity", setting=("huber_delta", 1.0), kink_side=lambda error, w: abs(error) > w
     ),
 }

@@ -1,18 +1,38 @@
 """Optimisers: pure updates of one parameter array and of its moments."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
-from ann_accel.core import Array, Namespace
+from ann_accel.core import Array, Arrays, Namespace
 
-Arrays = Sequence[Array]
+
+def _unchanged_rate(rate: Array, t: Array, *hyperparameters: float) -> Array:
+    return rate
 
 
 class Optimizer(NamedTuple):
-    """(w, *moments) = update(xp, w, gradient, moments, *settings). Moments start at zero."""
+    """A rule for updating a parameter w, given its gradient g.
+
+    Attributes
+    ----------
+    update : callable
+        (w, *moments) = update(xp, w, g, moments, rate, *hyperparameters).
+    moments : tuple of str
+        Names the arrays that it keeps for each parameter. They start at zero, and pass only to
+        an optimiser that has the same names.
+    hyperparameters : tuple of (name, default)
+        An estimator that has a parameter of the name supplies its value.
+    step_rate : callable
+        rate = step_rate(scheduled rate, t, *hyperparameters), for updates number t = 1, 2, ...
+    is_adaptive : bool
+        Whether it scales its own steps. The schedules "invscaling" and "adaptive" then do nothing.
+    """
 
     update: Callable[..., Arrays]
-    n_moments: int
+    moments: tuple[str, ...]
+    hyperparameters: tuple[tuple[str, float], ...] = ()
+    step_rate: Callable[..., Array] = _unchanged_rate
+    is_adaptive: bool = False
 
 
 def sgd(xp: Namespace, w: Array, g: Array, moments: Arrays, rate: float, momentum: float) -> Arrays:
@@ -45,18 +65,14 @@ def adam(
     return w - rate * mean / (xp.sqrt(square) + epsilon), mean, square
 
 
-def adam_rate(rate: float, beta_1: float, beta_2: float, t: Array) -> Array:
-    """Return the rate of updates number t = 1, 2, ..."""
+def adam_rate(rate: Array, t: Array, beta_1: float, beta_2: float, epsilon: float) -> Array:
+    """rate sqrt(1 - beta_2^t) / (1 - beta_1^t)."""
     return rate * (1.0 - beta_2**t) ** 0.5 / (1.0 - beta_1**t)
 
 
-def cosine_rate(xp: Namespace, rate: float, progress: Array) -> Array:
-    """Return a rate that falls to zero along half a cosine, as progress goes from 0 to 1."""
-    return rate * 0.5 * (1.0 + xp.cos(xp.pi * progress))
-
-
-def inverse_scaling_rate(rate: float, power: float, samples_seen: int) -> float:
-    return rate / (samples_seen + 1) ** power
+def decay_factor(rate: Array, weight_decay: float) -> Array:
+    """Return what AdamW's decoupled weight decay multiplies the weights by."""
+    return 1.0 - rate * weight_decay
 
 
 def clipped(xp: Namespace, gradient: Arrays, limit: float) -> Arrays:
@@ -66,6 +82,15 @@ def clipped(xp: Namespace, gradient: Arrays, limit: float) -> Arrays:
     return [factor * g for g in gradient]
 
 
-SGD = Optimizer(sgd, 1)
-NESTEROV = Optimizer(nesterov, 1)
-ADAM = Optimizer(adam, 2)
+SGD = Optimizer(sgd, ("velocity",), (("momentum", 0.0),))
+NESTEROV = SGD._replace(update=nesterov)  # "sgd" stands for this with `nesterovs_momentum`.
+ADAM = Optimizer(
+    adam,
+    ("mean", "square"),
+    (("beta_1", 0.9), ("beta_2", 0.999), ("epsilon", 1e-8)),
+    adam_rate,
+    is_adaptive=True,
+)
+
+# The estimators accept each name as `solver`.
+OPTIMIZERS = {"adam": ADAM, "sgd": SGD}

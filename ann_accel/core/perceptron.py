@@ -8,13 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ann_accel.core import Array, Namespace
-
-Arrays = Sequence[Array]
+from ann_accel.core import Array, Arrays, Namespace, Scalar
 
 
 class Units(NamedTuple):
-    """A column each."""
+    """What the perceptron keeps for its units besides their weights: columns with a row a unit."""
 
     bias: Array
     label: Array  # the number of the unit's class
@@ -27,20 +25,22 @@ class Units(NamedTuple):
 
 
 class Rates(NamedTuple):
-    rate: Any
-    bias_rate: Any
-    l2: Any  # the strength of each penalty
-    l1: Any
-    scale: Any  # before this sample
-    next_scale: Any
-    owed: Any  # what the L1 penalty would have taken from a weight by now, had none reached zero
+    """The scalars of one sample's update."""
+
+    rate: Scalar
+    bias_rate: Scalar
+    l2: Scalar  # the strength of each penalty
+    l1: Scalar
+    scale: Scalar  # before this sample
+    next_scale: Scalar
+    owed: Scalar  # what the L1 penalty would have taken from a weight by now, had none reached zero
 
 
 def norms(xp: Namespace, v: Array) -> tuple[Array, Array]:
     return xp.sum(v * v, axis=1, keepdims=True), xp.sum(xp.abs(v), axis=1, keepdims=True)
 
 
-def truncated(xp: Namespace, v: Array, paid: Array, owed: Any, scale: Any) -> tuple[Array, Array]:
+def truncated(xp: Namespace, v: Array, paid: Array, owed: Scalar, scale: Scalar) -> tuple[Array, Array]:
     """Tsuruoka, Tsujii and Ananiadou's cumulative L1 penalty, which never crosses zero."""
     down = xp.maximum(v - (owed + paid) * (1.0 / scale), 0.0)
     up = xp.minimum(v + (owed - paid) * (1.0 / scale), 0.0)
@@ -50,7 +50,11 @@ def truncated(xp: Namespace, v: Array, paid: Array, owed: Any, scale: Any) -> tu
 
 @dataclass(frozen=True)
 class Learn:
-    """Maps (xp, [v] or [v, L1 paid], units, [x, y] or [x, y, weight], rates) to the new state."""
+    """Updates the units on one sample, and returns the new `wide` and `narrow`.
+
+    `wide` holds v, and under an L1 penalty what that has taken from each weight so far. `narrow`
+    holds the `Units`, `data` holds x, y and any sample weight, and the scalars are the `Rates`.
+    """
 
     penalized: bool
 

@@ -7,10 +7,14 @@ from ann_accel.core import Array, Namespace
 from ann_accel.core.activations import log_logistic, logistic, softmax_terms, step
 
 
-class Readout(NamedTuple):
-    """One way to read the logits."""
+# A function that turns the logits into what a prediction returns.
+Readout = Callable[[Namespace, Array], Array]
 
-    decision: Callable[[Namespace, Array], Array]
+
+class ClassReadouts(NamedTuple):
+    """The readouts of one kind of classifier."""
+
+    decision: Readout
     distribution: Callable[[Namespace, Array], tuple[Array, Array]]  # p and log p
 
     def probability(self, xp: Namespace, z: Array) -> Array:
@@ -22,16 +26,18 @@ class Readout(NamedTuple):
         return xp.where(p > float(xp.finfo(p.dtype).smallest_normal), xp.log(p), log_p)
 
 
-def largest(xp: Namespace, z: Array) -> Array:
+def argmax(xp: Namespace, z: Array) -> Array:
     return xp.astype(xp.argmax(z, axis=1, keepdims=True), z.dtype)
 
 
 def exclusive(xp: Namespace, z: Array) -> tuple[Array, Array]:
+    """Return the softmax, for classes of which exactly one applies, and its logarithm."""
     p, shifted, total = softmax_terms(xp, z)
     return p, shifted - xp.log(total)
 
 
 def independent(xp: Namespace, z: Array) -> tuple[Array, Array]:
+    """Return a logistic probability for each label, and its logarithm."""
     return logistic(xp, z), log_logistic(xp, z)
 
 
@@ -46,7 +52,7 @@ def complementary(xp: Namespace, z: Array) -> tuple[Array, Array]:
     return independent(xp, z * signs)
 
 
-SOFTMAX = Readout(largest, exclusive)
-ONE_VS_ALL = Readout(largest, normalized)
-BINARY = Readout(step, complementary)
-MULTILABEL = Readout(step, independent)
+SOFTMAX = ClassReadouts(argmax, exclusive)
+ONE_VS_ALL = ClassReadouts(argmax, normalized)
+BINARY = ClassReadouts(step, complementary)
+MULTILABEL = ClassReadouts(step, independent)

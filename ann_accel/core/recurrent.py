@@ -1,137 +1,148 @@
-"""Simple recurrent networks: forward pass and back-propagation through time.
+"""Stacked recurrent cells under a dense output layer, with back-propagation through time.
 
-Hidden layer j has z = below @ weights + bias + context @ feedback. Its context is zero at a
-sequence's first step. After that it is the layer's own last a (Elman), or the network's last
-outputs (Jordan). Dropout acts on what a layer passes upward, and never on a context.
+Each cell gets back its own last state (Elman), or the network's last outputs (Jordan). Dropout
+acts on what a cell passes upward, and never on what it gets back.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate, pairwise
 
-from ann_accel.core import Array, Namespace
+from ann_accel.core import Array, Arrays, NamedArrays, Namespace
 from ann_accel.core.activations import Activation, Output
-from ann_accel.core.dropout import Dropout, masked
-from ann_accel.core.layers import Dense, dense_backward, dense_forward, dense_gradient, dense_layers
-from ann_accel.core.multilayer import Multilayer
+from ann_accel.core.architecture import Architecture, ForwardPass
+from ann_accel.core.cells import Cell, SimpleCell
+from ann_accel.core.dropout import DropoutMasks
+from ann_accel.core.layers import Dense
 
-Arrays = list[Array]
+
+def _masked(values: Array, masks: Arrays, layer: int) -> Array:
+    """Apply a layer's dropout mask, to activations or to errors, if there are masks."""
+    return values * masks[layer] if masks else values
 
 
-class Pass(NamedTuple):
-    """What the forward pass leaves behind, one entry a layer and one row a time step.
+class Recurrent(Architecture):
+    """Carries each cell's state from one time step to the next, and then any outputs fed back.
 
-    The output layer's entries have a row for each target, and so do those of `hidden`.
+    Parameters
+    ----------
+    cells : sequence of Cell
+    head : Dense
+        The output layer.
+    fed_back : Output or None
+        The function of the logits that the cells get back in place of their own states.
+    stepwise : bool
+        Whether each time step has a target, and not only each sequence's last.
+    dropout : bool
     """
 
-    inputs: Arrays  # X, then each hidden layer's a after dropout
-    sums: Arrays  # z
-    hidden: Arrays  # a
-    masks: Arrays
-    activations: Arrays  # a, at every step
-    contexts: Arrays
-    fed: Arrays  # the outputs that are fed back, if they are
-
-
-def _split(parameters: Sequence[Array]) -> tuple[list[Dense], Dense, Sequence[Array]]:
-    """Return the hidden layers, the output layer and the feedback matrices."""
-    depth = len(parameters) // 3
-    *layers, head = dense_layers(parameters[:-depth])
-    return layers, head, parameters[-depth:]
-
-
-class Recurrent(NamedTuple):
-    activation: Activation
-    fed_back: Output | None  # None: each layer feeds itself
-    stepwise: bool  # whether each step has a target, or only each sequence's last
-
-    def shapes(self, sizes: Sequence[int]) -> list[tuple[int, ...]]:
-        feedback = [(sizes[-1] if self.fed_back else units, units) for units in sizes[1:-1]]
-        return [*Multilayer(self.activation).shapes(sizes), *feedback]
-
-    def initial(self, uniform: Callable[..., Array], sizes: Sequence[int]) -> Iterator[Array]:
-        """The feedback starts weak enough that a state fades, whatever the activation."""
-        yield from Multilayer(self.activation).initial(uniform, sizes)
-        for shape in self.shapes(sizes)[2 - len(sizes) :]:
-            bound = max(shape) ** -0.5
-            yield uniform(-bound, bound, shape)
+    def __init__(
+        self,
+        cells: Sequence[Cell],
+        head: Dense,
+        fed_back: Output | None = None,
+        stepwise: bool = False,
+        dropout: bool = False,
+    ) -> None:
+        super().__init__([*cells, head], fed_back, stepwise, dropout)
+        self.cells, self.head, self.fed_back = tuple(cells), head, fed_back
+        self.stepwise, self.dropout = stepwise, dropout
+        widths = [cell.state_widths() for cell in cells]
+        self._states = [slice(*ends) for ends in pairwise(accumulate(map(len, widths), initial=0))]
+        self._widths = [width for own in widths for width in own] + [head.fan_out] * bool(fed_back)
 
     def forward(
-        self, xp: Namespace, parameters: Sequence[Array], X: Array, dropout: Dropout | None = None
-    ) -> Pass:
-        layers, head, feedback = _split(parameters)
-        units = [matrix.shape[1] for matrix in feedback]
-        masks = [dropout.mask(xp, X, j, n) for j, n in enumerate(units[:-1])] if dropout else []
+        self, xp: Namespace, parameters: Arrays, X: Array, masks: DropoutMasks | None = None
+    ) -> ForwardPass:
+        *named, head = self._by_module(parameters)
+        masks = masks if self.dropout else None
+        below_top = enumerate(self.cells[:-1])
+        dropped = [masks.mask(xp, X, j, cell.units) for j, cell in below_top] if masks else []
 
-        def step(carried: Arrays, x: Arrays, masks: Arrays) -> tuple[Arrays, list[Arrays]]:
-            contexts = [carried[-1 if self.fed_back else j] for j in range(len(layers))]
+        def step(carried: Arrays, x: Arrays, dropped: Arrays) -> tuple[Arrays, list[Arrays]]:
             inputs = list(x)
-            sums: Arrays = []
-            activations: Arrays = []
-            for j, layer in enumerate(layers):
+            states: list[Array] = []
+            caches: list[Arrays] = []
+            for j, cell in enumerate(self.cells):
                 if j:
-                    inputs.append(masked(activations[-1], masks, j - 1))
-                sums.append(dense_forward(layer, inputs[j]) + contexts[j] @ feedback[j])
-                activations.append(self.activation.function(xp, sums[j]))
+                    inputs.append(_masked(caches[-1][0], dropped, j - 1))
+                context = carried[-1:] if self.fed_back else carried[self._states[j]]
+                state, cache = cell.forward(xp, named[j], inputs[j], context)
+                states += state
+                caches.append(cache)
             fed = []
             if self.fed_back:
-                fed.append(self.fed_back.function(xp, dense_forward(head, activations[-1])))
-            return activations + fed, [inputs[1:], sums, activations, contexts, fed]
+                fed.append(self.fed_back.function(xp, self.head.apply(head, caches[-1][0])))
+            return states + fed, [inputs[1:], fed, *caches]
 
-        widths = [*units, head.bias.shape[0]] if self.fed_back else units
-        last, (inputs, sums, activations, contexts, fed) = xp.scan(step, widths, [[X], masks])
-        hidden = activations if self.stepwise else last[: len(layers)]
-        if dropout:
-            masks = [*masks, dropout.mask(xp, hidden[-1], len(layers) - 1, units[-1])]
-        top = masked(hidden[-1], masks, -1)
-        sums = [*sums, dense_forward(head, top)]
-        return Pass([X, *inputs, top], sums, hidden, masks, activations, contexts, fed)
+        last, (inputs, fed, *caches) = xp.scan(step, self._widths, [[X], dropped])
+        hidden = [cache[0] for cache in caches]
+        if not self.stepwise:
+            hidden = [last[state.start] for state in self._states]
+        if masks:
+            dropped = [*dropped, masks.mask(xp, hidden[-1], len(dropped), self.head.fan_in)]
+        logits, top = self.head.forward(xp, head, _masked(hidden[-1], dropped, -1), None)
+        return ForwardPass(logits, hidden, [*caches, top, [X, *inputs], dropped, fed])
 
-    def deltas(
-        self, xp: Namespace, parameters: Sequence[Array], seen: Pass, delta: Array
+    def gradient(
+        self, xp: Namespace, parameters: Arrays, forward: ForwardPass, delta: Array
+    ) -> list[Array]:
+        named = self._by_module(parameters)
+        *caches, top, inputs, _, _ = forward.caches
+        fed_deltas, *deltas = self._deltas(xp, named, forward, delta)
+        each = zip(self.cells, named, inputs, caches, deltas, strict=False)
+        gradients = [cell.gradient(xp, *arguments) for cell, *arguments in each]
+        head = self.head.gradient(xp, named[-1], top, delta)
+        for fed_delta in fed_deltas:  # The output layer has a second use.
+            second = self.head.gradient(xp, named[-1], caches[-1][:1], fed_delta)
+            head = {name: head[name] + second[name] for name in head}
+        return self._in_order([*gradients, head])
+
+    def _deltas(
+        self, xp: Namespace, named: Sequence[NamedArrays], forward: ForwardPass, delta: Array
     ) -> list[Arrays]:
-        """Return the hidden layers' deltas at every step, and that of any fed outputs."""
-        layers, head, feedback = _split(parameters)
-        slope = self.activation.slope
-        assert slope is not None
+        """Return, at every time step, the deltas of any outputs fed back and then of each cell."""
+        *caches, top, _, dropped, fed = forward.caches
 
         def step(later: Arrays, *now: Arrays) -> tuple[Arrays, list[Arrays]]:
             """`later` is the cost's derivative by each value that this step carried forward."""
-            from_targets, sums, activations, masks, fed = now
-            error = sum(from_targets, later[len(layers) - 1])
-            fed_deltas = []
-            if self.fed_back:
-                fed_deltas.append(self.fed_back.backward(xp, fed[0], later[-1]))
-                error = error + dense_backward(head, fed_deltas[0])
-            deltas: Arrays = []
-            for j in reversed(range(len(layers))):
-                deltas.insert(0, error * slope(xp, sums[j], activations[j]))
+            from_targets, dropped, fed, *caches = now
+            from_above = list(from_targets)
+            fed_deltas = [self.fed_back.backward(xp, *fed, later[-1])] if self.fed_back else []
+            from_above += [self.head.backward(xp, named[-1], (), d) for d in fed_deltas]
+            deltas: list[Arrays] = []
+            earlier: list[Array] = []
+            for j, cell in reversed(list(enumerate(self.cells))):
+                output, *others = later[self._states[j]]
+                own, back = cell.backward(xp, named[j], caches[j], [sum(from_above, output), *others])
+                deltas.insert(0, own)
+                earlier[:0] = back
                 if j:
-                    from_above = dense_backward(layers[j], deltas[0])
-                    error = later[j - 1] + masked(from_above, masks, j - 1)
-            earlier = [d @ matrix.T for d, matrix in zip(deltas, feedback, strict=True)]
+                    from_above = [_masked(cell.input_error(xp, named[j], own), dropped, j - 1)]
             if self.fed_back:
-                earlier = [*(0.0 * d for d in deltas), sum(earlier[1:], earlier[0])]
-            return earlier, [deltas, fed_deltas]
+                earlier = [*(0.0 * own[0] for own in deltas), sum(earlier[1:], earlier[0])]
+            return earlier, [fed_deltas, *deltas]
 
-        error = masked(dense_backward(head, delta), seen.masks, -1)
-        start = [array.shape[1] for array in seen.activations + seen.fed]
+        error = _masked(self.head.backward(xp, named[-1], top, delta), dropped, -1)
+        start = list(self._widths)
         if not self.stepwise:
-            start[len(layers) - 1] = error
-        from_targets = [error] if self.stepwise else []
-        each_step = [from_targets, seen.sums[:-1], seen.activations, seen.masks[:-1], seen.fed]
+            start[self._states[-1].start] = error
+        each_step = [[error] if self.stepwise else [], dropped[:-1], fed, *caches]
         return xp.scan(step, start, each_step, reverse=True)[1]
 
-    def gradient(
-        self, xp: Namespace, parameters: Sequence[Array], seen: Pass, delta: Array, decay: float
-    ) -> Arrays:
-        layers, head, feedback = _split(parameters)
-        deltas, fed_deltas = self.deltas(xp, parameters, seen, delta)
-        gradient: Arrays = []
-        for layer, inputs, d in zip([*layers, head], seen.inputs, [*deltas, delta], strict=True):
-            gradient += dense_gradient(xp, layer, inputs, d, decay)
-        for d in fed_deltas:  # The output layer has a second use.
-            weights, bias = dense_gradient(xp, head, seen.activations[-1], d, 0.0)
-            gradient[-2:] = gradient[-2] + weights, gradient[-1] + bias
-        for matrix, context, d in zip(feedback, seen.contexts, deltas, strict=True):
-            gradient.append(context.T @ d + decay * matrix)
-        return gradient
+
+@lru_cache(1024)  # Building one takes longer than a small prediction.
+def recurrent(
+    sizes: tuple[int, ...],
+    activation: Activation,
+    fed_back: Output | None = None,
+    stepwise: bool = False,
+    dropout: bool = False,
+    cell: type[Cell] = SimpleCell,
+) -> Recurrent:
+    """Return a recurrent network with so many units in each layer, from the inputs on."""
+    cells = [
+        cell(fan_in, units, sizes[-1] if fed_back else units, activation)
+        for fan_in, units in pairwise(sizes[:-1])
+    ]
+    return Recurrent(cells, Dense(sizes[-2], sizes[-1], activation.gain), fed_back, stepwise, dropout)

@@ -7,48 +7,48 @@ change from step to step. Steps compare by value, so that backends can reuse com
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ann_accel.core import Array, Namespace
-from ann_accel.core.cost import Batch, Model, Terms, Wiring, cost_and_gradient, loss
+from ann_accel.core import Array, Arrays, Namespace, Scalar
+from ann_accel.core.architecture import Architecture
+from ann_accel.core.objective import Batch, LossScalars, Objective
 from ann_accel.core.optimizers import Optimizer, clipped
+from ann_accel.core.readouts import Readout
+from ann_accel.core.transforms import Transform
 
-Arrays = Sequence[Array]
 Scalars = Sequence[float]
 Result = tuple[Arrays, Array]
 Step = Callable[[Namespace, Arrays, Arrays, Scalars], Result]
-Readout = Callable[[Namespace, Array], Array]
 
 
-class Controls(NamedTuple):
-    """A training step's scalars are its `Terms`, these, and then the optimiser's settings."""
+class UpdateScalars(NamedTuple):
+    """A training step's scalars are its `LossScalars`, these, the rate and the hyperparameters."""
 
-    shrink: Any = 1.0  # multiplies the weights, but not the biases, before the update
-    limit: Any = 1.0  # of the gradient's norm
-    last: Any = 1.0  # 1 for a batch's last part, and 0 for the others
+    decay_factor: Scalar = 1.0  # multiplies the parameters that decay, before the update
+    clip_norm: Scalar = 1.0
+    is_last: Scalar = 1.0  # 1 for a batch's last microbatch, and 0 for the others
 
 
-_TERMS, _CONTROLS = len(Terms._fields), len(Controls._fields)
+_LOSS, _UPDATE = len(LossScalars._fields), len(UpdateScalars._fields)
 
 
 @dataclass(frozen=True)
-class Behind:
-    """Another step, behind a fixed function of its inputs. The state ends with its constants."""
+class Preprocessed:
+    """Runs another step on transformed inputs. The state ends with the transform's arrays."""
 
-    function: Callable[[Namespace, Array, Any], Array]
-    constants: Any  # the named tuple that it takes them in
+    transform: type[Transform]
     step: Step
 
     def __call__(self, xp: Namespace, state: Arrays, data: Arrays, scalars: Scalars) -> Result:
-        n = len(self.constants._fields)
-        X = self.function(xp, data[0], self.constants(*state[-n:]))
+        n = len(self.transform._fields)
+        X = self.transform(*state[-n:]).apply(xp, data[0])
         new, output = self.step(xp, state[:-n], [X, *data[1:]], scalars)
         return [*new, *state[-n:]], output
 
 
 @dataclass(frozen=True)
-class Guarded:
-    """Another step, whose output is NaN for each row with an input that is not finite."""
+class CheckFinite:
+    """Runs another step, and makes its output NaN in each row with an input that is not finite."""
 
     step: Step
 
@@ -59,7 +59,7 @@ class Guarded:
 
 @dataclass(frozen=True)
 class Averaged:
-    """State: that of each of several models in turn. Output: the mean of a step's outputs."""
+    """Outputs the mean of a step's outputs for several networks, whose states follow each other."""
 
     step: Step
     members: int
@@ -74,93 +74,92 @@ class Averaged:
 
 @dataclass(frozen=True)
 class Predict:
-    """State: parameters. Output: a function of each row's logits."""
+    """Outputs a function of each row's logits."""
 
-    wiring: Wiring
+    network: Architecture
     readout: Readout
 
     def __call__(self, xp: Namespace, state: Arrays, data: Arrays, scalars: Scalars) -> Result:
-        return state, self.readout(xp, self.wiring.forward(xp, state, data[0]).sums[-1])
+        return state, self.readout(xp, self.network.forward(xp, state, data[0]).logits)
 
 
 @dataclass(frozen=True)
-class Reveal:
-    """State: parameters. Output: a hidden layer's activations."""
+class HiddenOutput:
+    """Outputs the activations of one hidden layer."""
 
-    wiring: Wiring
+    network: Architecture
     layer: int
 
     def __call__(self, xp: Namespace, state: Arrays, data: Arrays, scalars: Scalars) -> Result:
-        return state, self.wiring.forward(xp, state, data[0]).hidden[self.layer]
+        return state, self.network.forward(xp, state, data[0]).hidden[self.layer]
 
 
 @dataclass(frozen=True)
 class Evaluate:
-    """`Predict`, with a running sum of the loss after the parameters. Scalars: `Terms`."""
+    """Outputs what `Predict` does, and adds the loss to a running sum at the end of the state."""
 
-    model: Model
+    objective: Objective
     readout: Readout
 
     def __call__(self, xp: Namespace, state: Arrays, data: Arrays, scalars: Scalars) -> Result:
         *parameters, total = state
-        logits = self.model.wiring.forward(xp, parameters, data[0]).sums[-1]
-        value, _ = loss(xp, self.model, logits, Batch(*data), Terms(*scalars))
+        logits = self.objective.network.forward(xp, parameters, data[0]).logits
+        value, _ = self.objective.data_term(xp, logits, Batch(*data), LossScalars(*scalars))
         return [*parameters, total + value], self.readout(xp, logits)
 
 
 @dataclass(frozen=True)
 class Accumulate:
-    """State: parameters, then a running sum of gradients. Scalars: `Terms`. Output: the cost."""
+    """Outputs the cost, and adds its gradient to running sums in the state's second half."""
 
-    model: Model
+    objective: Objective
 
     def __call__(self, xp: Namespace, state: Arrays, data: Arrays, scalars: Scalars) -> Result:
         parameters, sums = state[: len(state) // 2], state[len(state) // 2 :]
-        terms = Terms(*scalars[:_TERMS])
-        cost, gradient = cost_and_gradient(xp, self.model, parameters, Batch(*data), terms)
+        own = LossScalars(*scalars[:_LOSS])
+        cost, gradient = self.objective.cost_and_gradient(xp, parameters, Batch(*data), own)
         return [*parameters, *(total + g for total, g in zip(sums, gradient, strict=True))], cost
 
 
 @dataclass(frozen=True)
 class Train:
-    """State: parameters, then each of the optimiser's moments for all of them.
+    """Updates the parameters, and outputs the cost before the update.
 
-    Output: the cost before the update.
+    The state holds the parameters, and then each of the optimiser's moments for all of them.
     """
 
-    model: Model
+    objective: Objective
     optimizer: Optimizer
-    shrinks: bool = False
+    has_weight_decay: bool = False
     clips: bool = False
 
     def __call__(self, xp: Namespace, state: Arrays, data: Arrays, scalars: Scalars) -> Result:
-        n = len(state) // (1 + self.optimizer.n_moments)
-        terms = Terms(*scalars[:_TERMS])
-        cost, gradient = cost_and_gradient(xp, self.model, state[:n], Batch(*data), terms)
-        return self._updated(xp, state, gradient, scalars[_TERMS:]), cost
+        n, own = len(self.objective.network.parameters), LossScalars(*scalars[:_LOSS])
+        cost, gradient = self.objective.cost_and_gradient(xp, state[:n], Batch(*data), own)
+        return self._updated(xp, state, gradient, scalars[_LOSS:]), cost
 
     def _updated(self, xp: Namespace, state: Arrays, gradient: Arrays, scalars: Scalars) -> Arrays:
-        controls, settings = Controls(*scalars[:_CONTROLS]), scalars[_CONTROLS:]
+        update, settings = UpdateScalars(*scalars[:_UPDATE]), scalars[_UPDATE:]
         if self.clips:
-            gradient = clipped(xp, gradient, controls.limit)
-        n = len(gradient)
+            gradient = clipped(xp, gradient, update.clip_norm)
+        n, decays = len(gradient), self.objective.network.decays
         new = list(state)
         for i, g in enumerate(gradient):
-            w = controls.shrink * state[i] if self.shrinks and g.ndim == 2 else state[i]
+            w = update.decay_factor * state[i] if self.has_weight_decay and decays[i] else state[i]
             new[i::n] = self.optimizer.update(xp, w, g, state[n + i :: n], *settings)
         return new
 
 
-class TrainInParts(Train):
-    """`Train`, for batches that come in several parts.
+class TrainOnMicrobatch(Train):
+    """`Train` with gradient accumulation, for batches that take several steps.
 
-    The state ends with a running sum of gradients, which a batch's last part applies and clears.
+    The state ends with running sums of the gradient, which a batch's last step applies and clears.
     """
 
     def __call__(self, xp: Namespace, state: Arrays, data: Arrays, scalars: Scalars) -> Result:
-        n = len(state) // (2 + self.optimizer.n_moments)
-        last = Controls(*scalars[_TERMS:][:_CONTROLS]).last
-        summed, cost = Accumulate(self.model)(xp, [*state[:n], *state[-n:]], data, scalars)
-        new = self._updated(xp, state[:-n], summed[n:], scalars[_TERMS:])
+        n = len(self.objective.network.parameters)
+        last = UpdateScalars(*scalars[_LOSS:][:_UPDATE]).is_last
+        summed, cost = Accumulate(self.objective)(xp, [*state[:n], *state[-n:]], data, scalars)
+        new = self._updated(xp, state[:-n], summed[n:], scalars[_LOSS:])
         kept = [last * a + (1.0 - last) * b for a, b in zip(new, state[:-n], strict=True)]
         return [*kept, *((1.0 - last) * total for total in summed[n:])], cost

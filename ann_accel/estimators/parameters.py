@@ -3,30 +3,43 @@
 from dataclasses import dataclass
 from inspect import cleandoc
 from numbers import Integral, Real
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from sklearn.metrics import get_scorer_names
-from sklearn.utils._param_validation import Interval, Options, StrOptions
 
 from ann_accel.backends import PRECISIONS
 from ann_accel.core.activations import ACTIVATIONS
+from ann_accel.core.losses import Loss
+from ann_accel.core.optimizers import NESTEROV, OPTIMIZERS, SGD
+from ann_accel.core.schedules import Schedule
 from ann_accel.data.resident import all_to_host
+from ann_accel.datasets.preprocessor import PreprocessingConfig
 from ann_accel.estimators.base import BaseModel
-from ann_accel.training.epochs import Settings
-from ann_accel.training.rules import Adam, Momentum, Rule, Schedule
+from ann_accel.estimators.sklearn_compat import Interval, NamesFrom, Options, StrOptions
+from ann_accel.training.config import TrainConfig
 
 _PARAMETERS, _ATTRIBUTES = "\n\nParameters\n----------\n", "\n\nAttributes\n----------\n"
+
+Model = TypeVar("Model", bound=BaseModel)
 
 _COUNT = Interval(Integral, 1, None, closed="left")
 _POSITIVE = Interval(Real, 0, None, closed="neither")
 _NOT_NEGATIVE = Interval(Real, 0, None, closed="left")
 _FRACTION = Interval(Real, 0, 1, closed="left")
 
+# By whether the data is standardised, and whether the solver has a learning rate.
+_AGAINST_DIVERGENCE = {
+    (False, False): "Set standardize=True.",
+    (False, True): "Set standardize=True. Otherwise, lower learning_rate_init.",
+    (True, False): 'Try solver="adam".',
+    (True, True): "Lower learning_rate_init.",
+}
+
 CONSTRAINTS: dict[str, list[Any]] = {
     "hidden_layer_sizes": ["array-like", _COUNT],
-    "activation": [StrOptions({name for name, entry in ACTIVATIONS.items() if entry.slope})],
-    "solver": [StrOptions({"adam", "sgd", "lbfgs"})],
+    "activation": [NamesFrom(lambda: (name for name, each in ACTIVATIONS.items() if each.slope))],
+    "solver": [NamesFrom(lambda: [*OPTIMIZERS, "lbfgs"])],
     "batch_size": [StrOptions({"auto"}), _COUNT],
     "learning_rate": [StrOptions({"constant", "invscaling", "adaptive", "cosine"})],
     "momentum": [Interval(Real, 0, 1, closed="both")],
@@ -205,20 +218,61 @@ class NetworkParameters(BaseModel):
     def _hidden_sizes(self) -> list[int]:
         return hidden_sizes(self.hidden_layer_sizes)
 
-    def _rule(self, n_rows: int) -> Rule:
-        method: Adam | Momentum = Momentum(float(self.momentum), self.nesterovs_momentum)
-        kind = self.learning_rate
-        if self.solver == "adam":
-            method = Adam(float(self.beta_1), float(self.beta_2), float(self.epsilon))
-            kind = kind if kind == "cosine" else "constant"
-        rate, power = float(self.learning_rate_init), float(self.power_t)
-        size = self._auto_batch_size if isinstance(self.batch_size, str) else self.batch_size
-        schedule = Schedule(rate, kind, power, int(self.max_iter))
-        return Rule(method, schedule, int(min(size, n_rows)), float(self.weight_decay))
+    def _batch_size(self) -> int:
+        return self._auto_batch_size if isinstance(self.batch_size, str) else int(self.batch_size)
 
-    def _settings(self, partial: bool) -> Settings:
-        epochs = 1 if partial else int(self.max_iter)
-        return Settings(epochs, self.shuffle, float(self.tol), float(self.n_iter_no_change))
+    def _check_combination(self, is_partial: bool, validates: bool, checkpoints: bool) -> None:
+        """Refuse parameters and arguments that do not go together."""
+        if is_partial and self.early_stopping:
+            raise ValueError("partial_fit does not support early_stopping=True")
+        if self.solver == "lbfgs":
+            used = {"dropout": self.dropout, "weight_decay": self.weight_decay}
+            for name, is_on in (used | {"X_val": validates, "checkpoint": checkpoints}).items():
+                if is_on:
+                    raise ValueError(f'{name} needs solver="adam" or "sgd": L-BFGS has no epochs.')
+        if self.weight_decay * self.learning_rate_init >= 1:
+            raise ValueError(
+                "weight_decay * learning_rate_init must be below 1, or every update would wipe out "
+                "the weights."
+            )
+
+    def _config(self, loss: Loss, is_partial: bool) -> TrainConfig:
+        optimizer, kind = OPTIMIZERS.get(self.solver), self.learning_rate
+        if optimizer is SGD and self.nesterovs_momentum:
+            optimizer = NESTEROV
+        if optimizer and optimizer.is_adaptive and kind != "cosine":
+            kind = "constant"
+        defaults = optimizer.hyperparameters if optimizer else ()
+        rate, max_iter = float(self.learning_rate_init), int(self.max_iter)
+        clip_norm = getattr(self, "clip_norm", None)
+        return TrainConfig(
+            loss=loss,
+            loss_setting=float(getattr(self, *loss.setting)) if loss.setting else 0.0,
+            caps_loss=True,
+            alpha=float(self.alpha),
+            dropout=float(self.dropout),
+            dtype=np.dtype(PRECISIONS[self.precision]) if self.precision else None,
+            preprocessing=PreprocessingConfig(
+                self.missing, self.standardize, getattr(self, "class_weight", None)
+            ),
+            optimizer=optimizer,
+            hyperparameters=tuple([float(getattr(self, *each)) for each in defaults]),
+            schedule=Schedule(rate, kind, float(self.power_t), max_iter),
+            batch_size=self._batch_size(),
+            shuffle=self.shuffle,
+            weight_decay=float(self.weight_decay),
+            clip_norm=clip_norm and float(clip_norm),
+            max_iter=1 if is_partial else max_iter,
+            max_fun=int(self.max_fun),
+            tol=float(self.tol),
+            patience=float(self.n_iter_no_change),
+            early_stopping=self.early_stopping,
+            validation_fraction=float(self.validation_fraction),
+            scoring="loss" if self.scoring == "loss" else None,
+            is_partial=is_partial,
+            checks_for_plateau=True,
+            advice=_AGAINST_DIVERGENCE[bool(self.standardize), bool(optimizer)],
+        )
 
 
 def hidden_sizes(sizes: Any) -> list[int]:
@@ -229,7 +283,7 @@ def hidden_sizes(sizes: Any) -> list[int]:
     return [int(size) for size in listed]
 
 
-def documented(cls: Any) -> Any:
+def documented(cls: type[Model]) -> type[Model]:
     """Add the parameters and attributes that a class's bases list to its own docstring."""
     ours = (base for base in cls.__mro__ if base.__module__.startswith("ann_accel."))
     halves = [cleandoc(vars(base).get("__doc__") or "").partition(_ATTRIBUTES) for base in ours]

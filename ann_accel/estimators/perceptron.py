@@ -1,38 +1,45 @@
 """The perceptron."""
 
+import math
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import scipy.sparse
+from numpy.typing import NDArray
 from sklearn.base import ClassifierMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags
-from sklearn.utils._param_validation import Interval, StrOptions
 
-from ann_accel.backends import Backend
-from ann_accel.core import readouts
-from ann_accel.core.activations import identity, step
-from ann_accel.core.steps import Predict, Readout
-from ann_accel.data.matrices import as_numbers, check_finite, float_dtype, for_precision
-from ann_accel.data.resident import host_array, is_cupy, look_up
-from ann_accel.data.sources import unwrapped
-from ann_accel.estimators import sharing
+from ann_accel.core.activations import identity
+from ann_accel.core.readouts import Readout
+from ann_accel.data.matrices import as_matrix, float_dtype
+from ann_accel.data.metrics import accuracy
+from ann_accel.data.resident import host_array
+from ann_accel.datasets.columns import Data
+from ann_accel.datasets.encoders import ClassEncoder
+from ann_accel.datasets.examples import Examples
+from ann_accel.datasets.loading import LoadOptions, load_dataset
+from ann_accel.datasets.preprocessor import PreprocessingConfig
+from ann_accel.datasets.reader import Reader
+from ann_accel.estimators import attributes, sharing
 from ann_accel.estimators.base import BaseModel
 from ann_accel.estimators.classifier import CLASS_WEIGHT
-from ann_accel.estimators.metrics import accuracy
 from ann_accel.estimators.parameters import CONSTRAINTS
-from ann_accel.estimators.perceptron_run import LINEAR, dense, train
 from ann_accel.estimators.saving import saveable
-from ann_accel.training import passes
-from ann_accel.training.examples import Examples
-from ann_accel.training.online import used_columns
+from ann_accel.estimators.sklearn_compat import Interval, StrOptions
+from ann_accel.training.callbacks import ProgressLog
+from ann_accel.training.config import TrainConfig
+from ann_accel.training.context import Context
+from ann_accel.training.per_sample import PerceptronRule
+from ann_accel.training.perceptron import linear, train_perceptron, used_columns
+from ann_accel.training.predictor import FittedNetwork, Predictor
+from ann_accel.training.state import OptimizerState, ResumeState
 
 FEW_WEIGHTS = 20_000  # Reading them all is quicker than picking those of a sparse row.
-NAN_REMEDY = "Fill it in, for example with sklearn.impute.SimpleImputer, or leave the row out."
 
 _SHARED = (
     *("alpha", "max_iter", "shuffle", "verbose", "random_state", "warm_start"),
@@ -119,7 +126,6 @@ class Perceptron(ClassifierMixin, BaseModel):
     n_threads: int | None = None
     max_memory: float | None = None
 
-    _weights_name = "coef_"
     _parameter_constraints: ClassVar = {
         **{name: CONSTRAINTS[name] for name in _SHARED},
         "penalty": [StrOptions({"l2", "l1", "elasticnet"}), None],
@@ -131,6 +137,9 @@ class Perceptron(ClassifierMixin, BaseModel):
         "validation_fraction": [Interval(Real, 0, 1, closed="neither")],
         "class_weight": CLASS_WEIGHT,
     }
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "coef_")
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -146,13 +155,14 @@ class Perceptron(ClassifierMixin, BaseModel):
         sample_weight: Any = None,
     ) -> Self:
         """Train from zero or from the given weights. After an error, the model is as it was."""
-        with self._draft(fresh=True) as draft:
-            draft._validate_params()
-            if draft.warm_start and self.__sklearn_is_fitted__():
-                coef_init = self.coef_ if coef_init is None else coef_init
-                intercept_init = self.intercept_ if intercept_init is None else intercept_init
-            draft.t_ = 1.0
-            warning = train(draft, (X, y, sample_weight), (coef_init, intercept_init))
+        with sharing.training_lock(self):
+            before = self._copy()
+            if before.warm_start and before.__sklearn_is_fitted__():
+                coef_init = before.coef_ if coef_init is None else coef_init
+                intercept_init = before.intercept_ if intercept_init is None else intercept_init
+            model = before._copy(without=attributes.LEARNED | {"coef_"})
+            warning = model._train((X, y, sample_weight), coef_init, intercept_init)
+            self._publish(before, model)
         if warning:
             warnings.warn(warning, ConvergenceWarning, stacklevel=2)
         return self
@@ -160,14 +170,62 @@ class Perceptron(ClassifierMixin, BaseModel):
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Train for one more epoch on these rows. The first call must list all `classes`."""
         with sharing.training_lock(self):
-            fresh = not self.__sklearn_is_fitted__()
-            with self._draft(fresh) as draft:
-                draft._validate_params()
-                if draft.early_stopping:
-                    raise ValueError("early_stopping should be False with partial_fit")
-                start = (None, None) if fresh else (draft.coef_, draft.intercept_)
-                train(draft, (X, y, sample_weight), start, classes, partial=True)
+            before = self._copy()
+            is_fitted = before.__sklearn_is_fitted__()
+            model = before._copy(without=() if is_fitted else attributes.LEARNED)
+            coef, intercept = (before.coef_, before.intercept_) if is_fitted else (None, None)
+            model._train((X, y, sample_weight), coef, intercept, classes, is_partial=True)
+            self._publish(before, model)
         return self
+
+    def _train(
+        self, data: Data, coef: Any, intercept: Any, listed: Any = None, is_partial: bool = False
+    ) -> str | None:
+        """Train this copy of the model from the given weights. Return any warning to give."""
+        self._validate_params()
+        if is_partial and self.early_stopping:
+            raise ValueError("early_stopping should be False with partial_fit")
+        is_new = not self.__sklearn_is_fitted__()
+        reader, encoder = self._reader(data[0], is_new), self._encoder(is_partial, listed)
+        dataset = load_dataset(data, reader, encoder, LoadOptions())
+        if len(encoder.classes) < 2:
+            raise ValueError("The number of classes has to be greater than one; got 1 class")
+
+        dtype = float_dtype((dataset.examples.X if is_new else _dense(intercept)).dtype)
+        shape = encoder.n_outputs, dataset.examples.X.shape[1]
+        coef = _initial(coef, shape, dtype, "coef_init")
+        intercept = _initial(intercept, shape[:1], dtype, "intercept_init")
+        config = TrainConfig(
+            dtype=dtype,
+            preprocessing=PreprocessingConfig(class_weight=self.class_weight),
+            shuffle=self.shuffle and dataset.n_rows > 1,
+            max_iter=1 if is_partial else int(self.max_iter),
+            tol=float(self.tol or 0),
+            patience=math.inf if self.tol is None else self.n_iter_no_change - 1,
+            early_stopping=self.early_stopping,
+            validation_fraction=float(self.validation_fraction),
+            is_partial=is_partial,
+        )
+        alpha = float(self.alpha) if self.penalty else 0.0
+        l1 = {"l2": 0.0, "l1": 1.0}.get(self.penalty or "", float(self.l1_ratio))
+        rule = PerceptronRule(float(self.eta0), self.fit_intercept, (1 - l1) * alpha, l1 * alpha)
+        context, random = Context(reader.backend, ProgressLog(self.verbose > 0)), self._random_source()
+        result = train_perceptron(dataset, config, rule, (coef, intercept), random, context)
+
+        vars(self).update(attributes.of_data(reader, dataset))
+        self.coef_, self.intercept_, self.mistakes_, self.separated_, sampler, warning = result
+        self.n_iter_ = len(self.mistakes_)
+        self.t_: float = getattr(self, "t_", 1.0) + self.n_iter_ * dataset.n_rows
+        sampler = sampler._replace(saves_rows=is_partial)
+        self._resume = ResumeState(OptimizerState(), sampler, self.random_state)
+        return warning
+
+    def _reader(self, X: Any, is_new: bool = False) -> Reader:
+        return Reader(self._backend(X), self._columns(is_new), self.max_memory)
+
+    def _encoder(self, is_partial: bool = False, listed: Any = None) -> ClassEncoder:
+        classes = getattr(self, "classes_", None)
+        return ClassEncoder("log_loss", classes, False, False, is_partial, listed, False)
 
     def _generator(self) -> np.random.RandomState:
         """Only the split has to follow scikit-learn's draws, and its generator is a slow one."""
@@ -175,67 +233,68 @@ class Perceptron(ClassifierMixin, BaseModel):
             return super()._generator()
         return np.random.RandomState(np.random.SFC64(int(self.random_state)))
 
-    def _features(self, backend: Backend, X: Any, reset: bool, later: bool = False) -> Examples:
-        X, header = unwrapped(X)
-        named = X if header is None else header
-        inputs = Examples(as_numbers(X, resident=backend.name == "cuda"))
-        check = partial(check_finite, inputs.X, "X", given=named, remedy=NAN_REMEDY)
-        if later:
-            inputs = inputs.checked_by(check)
-        else:
-            check()
-        self._check_columns(named, inputs.X.shape[1], reset)
-        return inputs
-
-    def _outputs(self, readout: Readout, backend: Backend, X: Any) -> Any:
-        inputs = self._features(backend, X, reset=False, later=True)
-        matrix = inputs.X
-        coef, bias = host_array(self.coef_), np.asarray(host_array(self.intercept_)).ravel()
+    def _predict(self, X: Any, readout: Readout, finish: Callable[[Any], Any] = lambda a: a) -> Any:
+        reader, coef = self._reader(X), host_array(self.coef_)
+        bias = np.asarray(host_array(self.intercept_)).ravel()
         units = 1 if len(self.classes_) == 2 else len(self.classes_)
-        if (np.shape(coef), len(bias)) != ((units, matrix.shape[1]), units):
-            raise ValueError(
-                f"coef_ and intercept_ have the shapes {np.shape(coef)} and {bias.shape}, which do "
-                f"not fit {matrix.shape[1]} features and {len(self.classes_)} classes."
-            )
-        if units * matrix.shape[1] > FEW_WEIGHTS and (used := used_columns(matrix)):
-            columns, matrix = used
-            coef = coef[:, np.append(columns, np.intp(0))]
-        coef = dense(coef)
-        dtype = float_dtype(np.result_type(matrix.dtype, coef.dtype))
-        parameters = [np.asarray(coef.T, dtype), np.asarray(bias, dtype)]
-        function = Predict(LINEAR, readout)
-        inputs = inputs._replace(X=for_precision(matrix, dtype))
-        trained_rows = int(getattr(self, "t_", 0))
-        return passes.predict(backend, function, parameters, inputs, None, trained_rows, is_cupy(X))
+
+        def predict(inputs: Examples, keep_on_device: bool) -> Any:
+            width, weights = inputs.X.shape[1], coef
+            if (np.shape(coef), len(bias)) != ((units, width), units):
+                raise ValueError(
+                    f"coef_ and intercept_ have the shapes {np.shape(coef)} and {bias.shape}, "
+                    f"which do not fit {width} features and {len(self.classes_)} classes."
+                )
+            if units * width > FEW_WEIGHTS and (used := used_columns(inputs.X)):
+                weights, inputs = coef[:, np.append(used[0], np.intp(0))], Examples(used[1])
+            network = linear(inputs.X.shape[1], units)
+            fitted = FittedNetwork(network, {"0.weights": _dense(weights).T, "0.bias": bias})
+            return finish(Predictor([fitted], reader.backend).predict(readout, inputs, keep_on_device))
+
+        return reader.map(X, predict)
 
     def decision_function(self, X: Any) -> Any:
         """Return each unit's weighted sum: a number a row for two classes, and a row for more."""
         self._check_fitted()
-        sums = self._piecewise(X, partial(self._outputs, identity))
+        sums = self._predict(X, identity)
         return sums[:, 0] if sums.shape[1] == 1 else sums
 
     def predict(self, X: Any) -> Any:
         """Return each row's class."""
         self._check_fitted()
-        readout = step if len(self.classes_) == 2 else readouts.largest
-        return self._piecewise(
-            X, lambda *given: look_up(self.classes_, self._outputs(readout, *given)[:, 0])
-        )
+        encoder = self._encoder()
+        return self._predict(X, encoder.decision("softmax"), encoder.decode)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the share of rows whose class is predicted."""
-        return accuracy(self._comparisons(X, y, sample_weight))
+        return accuracy(self._reader(X).comparisons((X, y, sample_weight), self.predict))
 
     def sparsify(self) -> Self:
         """Store `coef_` as a sparse matrix, which is smaller after an L1 penalty."""
-        self._check_fitted()
-        with self._draft(fresh=False) as draft:
-            draft.coef_ = scipy.sparse.csr_matrix(host_array(draft.coef_))
-        return self
+        return self._convert_coef(lambda coef: scipy.sparse.csr_matrix(host_array(coef)))
 
     def densify(self) -> Self:
         """Undo `sparsify`."""
+        return self._convert_coef(_dense)
+
+    def _convert_coef(self, convert: Callable[[Any], Any]) -> Self:
         self._check_fitted()
-        with self._draft(fresh=False) as draft:
-            draft.coef_ = dense(draft.coef_)
+        with sharing.training_lock(self):
+            before = self._copy()
+            self._publish(before, before._copy({"coef_": convert(before.coef_)}))
         return self
+
+
+def _dense(weights: Any) -> NDArray[Any]:
+    weights = host_array(weights)
+    return weights.toarray() if scipy.sparse.issparse(weights) else np.asarray(weights)
+
+
+def _initial(given: Any, shape: tuple[int, ...], dtype: np.dtype[Any], name: str) -> NDArray[Any]:
+    if given is None:
+        return np.broadcast_to(dtype.type(0), shape)
+    given = _dense(given)
+    if given.shape != shape and (shape[0] > 1 or given.size != math.prod(shape)):
+        raise ValueError(f"Provided {name} does not match dataset: {given.shape} is not {shape}.")
+    matrix = as_matrix(given.reshape(shape[0], -1), name)
+    return matrix.astype(float_dtype(matrix.dtype), copy=False).reshape(shape)

@@ -1,33 +1,30 @@
 """Regression by a network, and the multilayer regressor."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, ClassVar, Self
 
 from sklearn.base import RegressorMixin
-from sklearn.utils._param_validation import Interval, InvalidParameterError, StrOptions
 from sklearn.utils.metaestimators import available_if
 
-from ann_accel.core.losses import LOSSES, Loss
-from ann_accel.core.steps import Readout
-from ann_accel.data.resident import affine
-from ann_accel.data.targets import as_targets
-from ann_accel.estimators import preparation
-from ann_accel.estimators.calls import Call
-from ann_accel.estimators.conversion import Convertible
-from ann_accel.estimators.fitting import BaseNetwork, Targets, has_stochastic_solver
-from ann_accel.estimators.metrics import r2, r2_of_matrices
+from ann_accel.core.losses import LOSSES
+from ann_accel.data.metrics import r2
+from ann_accel.datasets.encoders import RegressionEncoder
+from ann_accel.estimators.multilayer import MultilayerEstimator
+from ann_accel.estimators.network_estimator import FitArguments, NetworkEstimator, has_stochastic_solver
 from ann_accel.estimators.parameters import CONSTRAINTS, documented
 from ann_accel.estimators.saving import saveable
-from ann_accel.training.examples import Examples
+from ann_accel.estimators.sklearn_compat import Interval, InvalidParameterError, NamesFrom
 
-_LOSSES = {name for name, loss in LOSSES.items() if loss.output in ("identity", "exp")}
-_LAYER_SIZES: Any = (tuple, list, range, int)  # the types that people give them as
+_LAYER_SIZES: tuple[type, ...] = (tuple, list, range, int)  # the types that people give them as
+
+
+def _regression_losses() -> list[str]:
+    return [name for name, loss in LOSSES.items() if loss.output in ("identity", "exp")]
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class Regressor(RegressorMixin, BaseNetwork):
+class Regressor(RegressorMixin, NetworkEstimator):
     """What a network needs to predict numbers.
 
     Parameters
@@ -52,7 +49,7 @@ class Regressor(RegressorMixin, BaseNetwork):
 
     _parameter_constraints: ClassVar = {
         **CONSTRAINTS,
-        "loss": [StrOptions(_LOSSES)],
+        "loss": [NamesFrom(_regression_losses)],
         "quantile": [Interval(Real, 0, 1, closed="neither")],
         "huber_delta": [Interval(Real, 0, None, closed="neither")],
     }
@@ -60,54 +57,26 @@ class Regressor(RegressorMixin, BaseNetwork):
     @available_if(has_stochastic_solver)
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Train for one more epoch on these rows."""
-        return self._fit(Call((X, y, sample_weight), partial=True))
+        return self._fit(FitArguments((X, y, sample_weight), is_partial=True))
 
     def predict(self, X: Any) -> Any:
         """Return a number for each row, or a row of them if there are several targets."""
         self._check_fitted()
-        return self._outputs(X, self._decision(), self._decoded)
+        readout = RegressionEncoder.decision(self.out_activation_)
+        return self._predict(X, readout, RegressionEncoder.decode)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the coefficient of determination, R², averaged over the targets."""
         return r2(self._comparisons(X, y, sample_weight))
 
-    def _restored(self, outputs: Any) -> Any:
-        if getattr(self, "target_scale_", None) is None:
-            return outputs
-        scale, mean = self.target_scale_, self.target_mean_
-        widen = (abs(mean) > preparation.LARGE_OFFSET * scale).any()
-        return affine(outputs, scale, mean, widen)
-
-    def _decision(self) -> Readout:
-        return self._output_function()
-
-    def _targets(
-        self, y: Any, fresh: bool, partial: bool, classes: Any = None, found: Any = None
-    ) -> Targets:
-        y = as_targets(y)
-        if self.loss == "poisson" and y.min() < 0:
-            raise ValueError(f'loss="poisson" takes no negative targets, but y holds {y.min()}.')
-        return Targets(y, y.shape[1], LOSSES[self.loss])
-
-    def _adjustment(
-        self, training: preparation.Training, loss: Loss, fresh: bool, partial: bool
-    ) -> Callable[[Examples], Examples]:
-        if not self.standardize:
-            return lambda examples: examples
-        preparation.learn_targets(self, training, loss.output == "exp", fresh, partial)
-        return lambda e: e._replace(y=(e.y - self.target_mean_) / self.target_scale_)
-
-    def _metric(self, y: Any, decisions: Any, weight: Any) -> float:
-        return r2_of_matrices(y, decisions, weight)
-
-    def _decoded(self, y: Any) -> Any:
-        return y[:, 0] if y.shape[1] == 1 else y
+    def _encoder(self, call: FitArguments | None = None) -> RegressionEncoder:
+        return RegressionEncoder(self.loss)
 
 
 @saveable
 @documented
 @dataclass(eq=False, repr=False)
-class MLPRegressor(Regressor, Convertible):
+class MLPRegressor(Regressor, MultilayerEstimator):
     """A multilayer perceptron for regression, in place of scikit-learn's."""
 
     loss: str = "squared_error"

@@ -1,32 +1,31 @@
-"""Fitted estimators, to and from files."""
+"""Fitted estimators, to and from files and pickles. Both hold plain values, with a version."""
 
 import re
 import warnings
-from dataclasses import fields
-from typing import Any
+from typing import Any, TypeVar
 
+from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from ann_accel import backends, storage
+from ann_accel import backends
 from ann_accel.data.resident import all_to_host
 from ann_accel.tabular.features import Features
 from ann_accel.tabular.schema import Schema
-from ann_accel.training.order import Bookmark, Continuation
-from ann_accel.training.record import Memory
+from ann_accel.estimators.attributes import PARAMETERS, PREPROCESSOR, Attributes
+from ann_accel.io import storage, v1
+from ann_accel.training.state import ResumeState
 
 KIND = "model"
-ESTIMATORS: dict[str, Any] = {}
+ESTIMATORS: dict[str, type[BaseEstimator]] = {}
+Model = TypeVar("Model", bound=BaseEstimator)
 
 _PUBLIC = re.compile(r"[a-z]\w*_")
-_PRIVATE = (
-    *("_multilabel", "_sparse_labels", "_standardized", "_running_inputs", "_running_targets"),
-    "_target_notations",
-)
-WEIGHTS = frozenset({"coefs_", "intercepts_", "recurrent_coefs_", "coef_", "intercept_"})
-_RECORDS: dict[str, Any] = {"_schema": Schema, "_features": Features}
+_PRIVATE = ("_multilabel", "_sparse_labels", "_target_notations", *PREPROCESSOR)
+WEIGHTS = frozenset({*PARAMETERS.values(), "coef_", "intercept_"})
+_RECORDS: dict[str, type] = {"_schema": Schema, "_features": Features}
 
 
-def saveable(cls: Any) -> Any:
+def saveable(cls: type[Model]) -> type[Model]:
     ESTIMATORS[cls.__name__] = cls
     return cls
 
@@ -35,7 +34,7 @@ def is_fitted_attribute(name: str) -> bool:
     return bool(_PUBLIC.fullmatch(name)) or name in _PRIVATE or name in _RECORDS
 
 
-def save(model: Any, path: Any) -> None:
+def save(model: BaseEstimator, path: storage.PathLike) -> None:
     check_is_fitted(model)
     name = type(model).__name__
     if ESTIMATORS.get(name) is not type(model):
@@ -53,30 +52,45 @@ def _plain(parameter: Any) -> Any:
     return parameter.to_list() if is_pandas else all_to_host(parameter)
 
 
-def _content(model: Any) -> dict[str, Any]:
+def _content(model: BaseEstimator) -> Attributes:
     parameters = {name: _plain(value) for name, value in model.get_params(False).items()}
     attributes = {name: value for name, value in vars(model).items() if is_fitted_attribute(name)}
     for name in attributes.keys() & WEIGHTS:  # Users may have put GPU arrays there.
         attributes[name] = all_to_host(attributes[name])
-    content: dict[str, Any] = {
-        "estimator": type(model).__name__,
-        "parameters": parameters,
-        "attributes": attributes,
-    }
+    content: Attributes = {"estimator": type(model).__name__, "parameters": parameters}
     if "estimators_" in attributes:
         content["members"] = [_content(member) for member in attributes.pop("estimators_")]
-    for name in attributes.keys() & _RECORDS:
-        attributes[name] = {
-            f.name: getattr(attributes[name], f.name) for f in fields(_RECORDS[name])
-        }
-    if model._continuation:
-        memory, bookmark, random_state = model._continuation
-        content["memory"], content["bookmark"] = vars(memory), bookmark.__getstate__()
-        content["same_draws"] = bool(random_state == model.random_state)
-    return content
+    if resume := model._resume:
+        content["resume"] = resume.for_saving()
+        content["has_same_seed"] = bool(resume.random_state == model.random_state)
+    return content | {"attributes": _with_plain_records(attributes)}
 
 
-def load(path: Any, **parameters: Any) -> Any:
+def _with_plain_records(attributes: Attributes) -> Attributes:
+    return attributes | {n: attributes[n].__getstate__() for n in attributes.keys() & _RECORDS}
+
+
+def _with_records(attributes: Attributes) -> Attributes:
+    return attributes | {n: _RECORDS[n](**attributes[n]) for n in attributes.keys() & _RECORDS}
+
+
+def to_pickle(attributes: Attributes) -> Attributes:
+    """Return an estimator's attributes without any class of ours but the public ones."""
+    state = _with_plain_records(attributes) | {"_format_version": storage.VERSION}
+    if resume := state.get("_resume"):
+        state["_resume"] = resume.for_saving() | {"random_state": resume.random_state}
+    return state
+
+
+def from_pickle(state: Attributes) -> Attributes:
+    state = dict(state) if "_format_version" in state else v1.upgrade_pickle(state)
+    storage.check_version(state.pop("_format_version", 1), "This pickle")
+    if resume := state.get("_resume"):
+        state["_resume"] = ResumeState.from_saved(resume, resume["random_state"])
+    return _with_records(state)
+
+
+def load(path: storage.PathLike, **parameters: Any) -> Any:
     """Return the estimator that `save` wrote to a file. No code in the file can run.
 
     Parameters
@@ -95,7 +109,7 @@ def load(path: Any, **parameters: Any) -> Any:
     try:
         model = _rebuilt(content)
     except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"{path} is damaged, or from a newer ann_accel: {error!r}") from error
+        raise ValueError(f"{path!s} is damaged, or from a newer ann_accel: {error!r}") from error
     model.set_params(**parameters)
     if "backend" not in parameters and model.backend.startswith("cuda"):
         try:
@@ -109,18 +123,15 @@ def load(path: Any, **parameters: Any) -> Any:
     return model
 
 
-def _rebuilt(content: dict[str, Any]) -> Any:
+def _rebuilt(content: Attributes) -> Any:
     model = ESTIMATORS[content["estimator"]](**content["parameters"])
     if not all(map(is_fitted_attribute, content["attributes"])):
         raise KeyError(list(content["attributes"]))
-    vars(model).update(content["attributes"])
+    vars(model).update(_with_records(content["attributes"]))
     if "members" in content:
         model.estimators_ = [_rebuilt(member) for member in content["members"]]
-    for name in content["attributes"].keys() & _RECORDS:
-        setattr(model, name, _RECORDS[name](**getattr(model, name)))
     check_is_fitted(model)
-    if "memory" in content:
-        source = model.random_state if content["same_draws"] else "another"
-        memory, bookmark = Memory(**content["memory"]), Bookmark(**content["bookmark"])
-        model._continuation = Continuation(memory, bookmark, source)
+    if "resume" in content:
+        random_state = model.random_state if content["has_same_seed"] else "another"
+        model._resume = ResumeState.from_saved(content["resume"], random_state)
     return model

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ann_accel.backends.interface import Steps
-from ann_accel.core.cost import Terms
-from ann_accel.core.steps import Controls
+from ann_accel.core.objective import LossScalars
+from ann_accel.core.steps import UpdateScalars
 
 # An epoch is tabulated a block at a time, so that the tables stay small.
 BLOCK_BATCHES, BLOCK_ROWS = 4096, 1 << 18
@@ -33,7 +33,15 @@ def consecutive(n_rows: int, size: int) -> tuple[NDArray[np.int64], NDArray[np.i
     return starts, np.minimum(size, n_rows - starts)
 
 
-def table(n_steps: int, columns: Sequence[Any]) -> NDArray[np.float64]:
+def consecutive_steps(
+    n_rows: int, size: int, rows: NDArray[np.int64] | None = None, scalars: Sequence[float] = ()
+) -> Steps:
+    """Return steps with equal scalars that take these `rows` in turn, or the first `n_rows`."""
+    starts, counts = consecutive(n_rows, size)
+    return Steps(rows, starts, counts, np.full((len(starts), len(scalars)), scalars, float))
+
+
+def scalar_table(n_steps: int, columns: Sequence[Any]) -> NDArray[np.float64]:
     """Make each step's scalars from numbers, and from vectors with an entry for each step."""
     varying = [i for i, column in enumerate(columns) if isinstance(column, np.ndarray)]
     scalars = np.empty((n_steps, len(columns)))
@@ -50,7 +58,7 @@ def block_rows(batch_size: int, most_rows: int) -> int:
 def blocks(
     order: NDArray[np.int64],
     size: int,
-    masses: NDArray[Any] | None,
+    weights: NDArray[Any] | None,
     dtype: np.dtype[Any],
     most_rows: int,
 ) -> Iterator[Block]:
@@ -58,31 +66,31 @@ def blocks(
     for first in range(0, len(order), length):
         rows = order[first : first + length]
         starts, counts = consecutive(len(rows), size)
-        if masses is None:
+        if weights is None:
             yield Block(first, rows, starts, counts, counts)
         else:
-            sums = np.add.reduceat(masses.take(rows), starts, dtype=np.float64)
+            sums = np.add.reduceat(weights.take(rows), starts, dtype=np.float64)
             kept = sums > np.finfo(dtype).smallest_normal
             if kept.any():
                 yield Block(first, rows, starts[kept], counts[kept], sums[kept])
 
 
-def columns_of(scalars: NDArray[np.float64]) -> tuple[Terms, Controls]:
+def scalar_columns(scalars: NDArray[np.float64]) -> tuple[LossScalars, UpdateScalars]:
     """Return views of a training table's columns, by name."""
     columns = iter(scalars.T)
-    terms = Terms._make(islice(columns, len(Terms._fields)))
-    return terms, Controls._make(islice(columns, len(Controls._fields)))
+    loss = LossScalars._make(islice(columns, len(LossScalars._fields)))
+    return loss, UpdateScalars._make(islice(columns, len(UpdateScalars._fields)))
 
 
-def in_parts(steps: Steps, part_rows: int) -> tuple[Steps, NDArray[np.int64]]:
-    """Cut steps for `Train` into steps for `TrainInParts`. Return also each one's batch."""
-    offsets = np.arange(0, steps.counts.max(), part_rows)
+def microbatches(steps: Steps, size: int) -> tuple[Steps, NDArray[np.int64]]:
+    """Cut steps for `Train` into steps for `TrainOnMicrobatch`. Also return each one's batch."""
+    offsets = np.arange(0, steps.counts.max(), size)
     batch, part = np.nonzero(offsets < steps.counts[:, None])
     remaining = steps.counts[batch] - offsets[part]
     scalars = steps.scalars[batch]
-    terms, controls = columns_of(scalars)
-    controls.last[:] = remaining <= part_rows
-    terms.decay[:] *= controls.last  # The L2 term counts once.
-    terms.first_row[:] = (terms.first_row + offsets[part]) % 2**32
+    loss, update = scalar_columns(scalars)
+    update.is_last[:] = remaining <= size
+    loss.decay[:] *= update.is_last  # The L2 term counts once.
+    loss.first_row[:] = (loss.first_row + offsets[part]) % 2**32
     starts = steps.starts[batch] + offsets[part]
-    return Steps(steps.order, starts, np.minimum(remaining, part_rows), scalars), batch
+    return Steps(steps.order, starts, np.minimum(remaining, size), scalars), batch

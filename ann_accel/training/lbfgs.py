@@ -3,72 +3,74 @@
 import math
 from contextlib import nullcontext
 from itertools import accumulate, pairwise
-from typing import Any
 
 import numpy as np
 import scipy.optimize
 from numpy.typing import NDArray
 
 from ann_accel.backends import blas
-from ann_accel.training.epochs import Watcher
-from ann_accel.training.passes import Objective
-from ann_accel.training.problem import Parameters, Problem, all_finite
-from ann_accel.training.record import Record, divergence
+from ann_accel.training.gradient import FullGradient
+from ann_accel.training.problem import Problem
+from ann_accel.training.state import HostArrays, Parameters, TrainState, all_finite
+from ann_accel.training.stopping import divergence_message
 
 LIKELY_ITERATIONS = 20  # at the least
 THREADED_MULTIPLY_ADDS = 250_000  # A smaller forward pass runs on one thread anyway.
 
+Vector = NDArray[np.float64]
 
-def minimize(
-    problem: Problem, record: Record, max_iter: int, max_fun: int, tol: float, watcher: Watcher
-) -> float:
-    """Train `record.parameters`, and return their cost."""
-    start = record.parameters
-    asked_to_stop = False
-    pieces = list(pairwise(accumulate((array.size for array in start), initial=0)))
 
-    def packed(arrays: Parameters) -> NDArray[np.float64]:
+def minimize(problem: Problem, state: TrainState) -> None:
+    """Train `state.parameters`. They are replaced after every iteration."""
+    network, examples, dtype, config, context = problem
+    history, callback = state.history, context.callback
+    if config.dtype is None:  # A float32 cost can be too coarse for the line search.
+        problem = problem._replace(examples=examples.in_float64(), dtype=np.dtype(np.float64))
+    bounds = list(pairwise(accumulate(map(math.prod, network.shapes), initial=0)))
+
+    def packed(arrays: HostArrays) -> Vector:
         return np.concatenate([array.ravel() for array in arrays], dtype=np.float64)
 
-    def unpacked(vector: NDArray[np.float64]) -> Parameters:
-        own = vector.astype(start[0].dtype)  # SciPy reuses its vector.
-        return [own[i:j].reshape(like.shape) for (i, j), like in zip(pieces, start, strict=True)]
+    def unpacked(vector: Vector, dtype: np.dtype[np.floating]) -> Parameters:
+        own = vector.astype(dtype)  # SciPy reuses its vector.
+        each = zip(network.parameters, bounds, network.shapes, strict=True)
+        return {name: own[i:j].reshape(shape) for name, (i, j), shape in each}
 
-    def accept(intermediate_result: Any) -> None:
-        nonlocal asked_to_stop
-        watcher.begin()
-        record.parameters, record.has_moved = unpacked(intermediate_result.x), True
-        record.losses.append(float(intermediate_result.fun))
-        watcher.report(f"Iteration {len(record.losses)}, loss = {record.losses[-1]:.8f}")
-        asked_to_stop = watcher.end(lambda: record.parameters)
-        if asked_to_stop or not watcher.has_time():
+    def evaluate(vector: Vector) -> tuple[float, Vector]:
+        cost, gradient = full_gradient(list(unpacked(vector, problem.dtype).values()))
+        return cost, packed(gradient)
+
+    def accept(intermediate_result: scipy.optimize.OptimizeResult) -> None:
+        callback.on_epoch_begin()
+        state.parameters, history.has_updated = unpacked(intermediate_result.x, dtype), True
+        history.losses.append(loss := float(intermediate_result.fun))
+        callback.log(f"Iteration {len(history.losses)}, loss = {loss:.8f}", is_routine=True)
+        asks_to_stop = callback.on_epoch_end(state, lambda: state.parameters)
+        history.was_stopped = context.group.any(asks_to_stop)
+        if history.was_stopped or not context.has_time():
             raise StopIteration
 
     # SciPy ships a BLAS of its own, whose idle threads would spin on the gradient's cores.
-    threaded = pieces[-1][1] * problem.examples.X.shape[0] > THREADED_MULTIPLY_ADDS
+    is_threaded = network.size * examples.X.shape[0] > THREADED_MULTIPLY_ADDS
+    calls = min(config.max_iter, config.max_fun, LIKELY_ITERATIONS)
     with (
-        blas.limited(1, "scipy") if threaded else nullcontext(),
-        Objective(problem, start, min(max_iter, max_fun, LIKELY_ITERATIONS)) as cost_and_gradient,
+        blas.limited(1, "scipy") if is_threaded else nullcontext(),
+        FullGradient(problem, calls) as full_gradient,
     ):
-
-        def evaluate(vector: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:
-            cost, gradient = cost_and_gradient(unpacked(vector))
-            return cost, packed(gradient)
-
-        options = {"maxiter": max_iter, "maxfun": max_fun, "gtol": tol}
+        start = packed(list(state.parameters.values()))
+        options = {"maxiter": config.max_iter, "maxfun": config.max_fun, "gtol": config.tol}
         result = scipy.optimize.minimize(
-            evaluate, packed(start), method="L-BFGS-B", jac=True, callback=accept, options=options
+            evaluate, start, method="L-BFGS-B", jac=True, callback=accept, options=options
         )
-        record.parameters, cost = unpacked(result.x), float(result.fun)
+        state.parameters, cost = unpacked(result.x, dtype), float(result.fun)
         if not math.isfinite(cost):  # A failed line search reports the last point that it tried.
             cost = evaluate(result.x)[0]
-    if not (math.isfinite(cost) and all_finite(record.parameters)):
-        remedy = watcher.remedy(has_rate=False)
-        raise ValueError(divergence("under L-BFGS", cost, record.parameters, remedy))
-    if result.status and not asked_to_stop:
-        cause = result.message if watcher.has_time() else "max_time was reached"
-        record.warning = (
-            f"lbfgs failed to converge after {len(record.losses)} iteration(s): {cause}. "
+    history.final_loss, arrays = cost, list(state.parameters.values())
+    if not (math.isfinite(cost) and all_finite(arrays)):
+        raise ValueError(divergence_message("under L-BFGS", cost, arrays, config.advice))
+    if result.status and not history.was_stopped:
+        cause = result.message if context.has_time() else "max_time was reached"
+        history.warning = (
+            f"lbfgs failed to converge after {len(history.losses)} iteration(s): {cause}. "
             "Allow more iterations, or scale the data."
         )
-    return cost

@@ -1,6 +1,6 @@
 """Keeps the host from queueing far more work than a GPU has done.
 
-The host waits for a card only at the end of an epoch. But queued work cannot be taken back, so
+The host waits for a GPU only at the end of an epoch. But queued work cannot be taken back, so
 Ctrl-C and `max_time` would have to sit out a long epoch if all of it were queued at once.
 """
 
@@ -10,12 +10,12 @@ from collections.abc import Callable
 
 from ann_accel.backends.eager import ArrayLibrary
 
-LEAD_SECONDS = 1.0  # of a card's work, by estimate
+LEAD_SECONDS = 1.0  # of a GPU's work, by estimate
 POLL_SECONDS = 1e-4
 
 
 class Pacer:
-    """Holds the host at most `lead` rows, and one block, ahead. The card never runs dry for it."""
+    """Holds the host at most `lead` rows, and one block, ahead. The GPU never runs dry for it."""
 
     def __init__(self, library: ArrayLibrary, lead: float) -> None:
         self._library, self._lead = library, lead

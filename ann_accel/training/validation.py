@@ -1,82 +1,110 @@
 """The loss and the score of rows that are not trained on, after each epoch."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ann_accel.backends.interface import Runner, Steps
-from ann_accel.core.cost import Terms
-from ann_accel.core.steps import Evaluate, Readout
-from ann_accel.training.examples import Examples
-from ann_accel.training.passes import forward_steps
-from ann_accel.training.payoff import PREDICTING
-from ann_accel.training.problem import Parameters, Problem, all_finite, zeros_like
-from ann_accel.training.sizing import size_job
-from ann_accel.training.split import Rows
+from ann_accel.backends.interface import Steps
+from ann_accel.core import Array, Arrays
+from ann_accel.core.objective import LossScalars
+from ann_accel.core.steps import Evaluate
+from ann_accel.data.resident import to_host
+from ann_accel.datasets.encoders import Encoder
+from ann_accel.datasets.examples import Examples, joined
+from ann_accel.datasets.split import Rows
+from ann_accel.training.batches import consecutive_steps
+from ann_accel.training.cost_model import PREDICTING
+from ann_accel.training.executor import Executor
+from ann_accel.training.problem import Problem
+from ann_accel.training.state import Parameters, all_finite, zeros
 
-CARD_STEP_ROWS = 4096  # These fill a card, and each of an ensemble's members has buffers for them.
+GPU_STEP_ROWS = 4096  # These fill a GPU, and each of an ensemble's members has buffers for them.
 
-# A function of the outputs, the loss, and a function that brings the weights to the host.
-Score = Callable[[Any, float, Callable[[], Parameters]], float]
+# A function of the decisions, the loss, and a function that fetches the parameters.
+Score = Callable[[NDArray[Any], float, Callable[[], Parameters]], float]
 
 
-class Validation(NamedTuple):
-    examples: Examples
+class ValidationSet(NamedTuple):
+    encoded: Examples  # as the dataset has them
+    preprocessed: Examples  # the same, scaled and weighted by class
     rows: Rows | None  # None: all of them
-    readout: Readout
-    score: Score  # higher is better
-    decides: bool  # whether the score stops training and picks the best epoch
+    encoder: Encoder
 
 
-class Validator(NamedTuple):
-    """Judges weights that stay on their device. The two methods let a GPU be waited for once."""
+class Validator:
+    """Scores parameters that stay on their device. With two methods, a GPU is waited for once.
 
-    problem: Problem
-    score: Score
-    runner: Runner
-    steps: Steps
-    zero: Parameters  # where the running sum of the loss starts
+    `calls` is how often it expects to be used, or infinity if it has to be compiled.
+    """
 
-    def start(self, weights: Sequence[Any]) -> list[Any]:
+    def __init__(self, problem: Problem, validation: ValidationSet, calls: float) -> None:
+        _, examples, self._rows, encoder = validation
+        self._problem, self._score = problem._replace(examples=examples), _score(problem, validation)
+        backend, group = problem.context.backend, problem.context.group
+        total = sum(group.all_gather(examples.total_weight(self._rows)))
+        if not total:
+            raise ValueError("sample_weight is zero for every row that early_stopping holds out.")
+        self._scalars = LossScalars(1 / total, setting=problem.config.loss_setting)
+        self._function = Evaluate(problem.objective, encoder.decision(problem.config.loss.output))
+        self._zero = np.zeros(1, problem.dtype)  # where the running sum of the loss starts
+        self._n_rows = examples.n_rows if self._rows is None else len(self._rows)
+        limits = (1, min(self._n_rows, GPU_STEP_ROWS)) if backend.is_gpu else None
+        work = self._problem.workload(PREDICTING)
+        self._executor = Executor(backend, work, self._n_rows * calls, step_range=limits)
+        self._steps = self._tabulate()
+
+    def _tabulate(self) -> Steps:
+        size = self._executor.sizes.step_rows
+        return consecutive_steps(self._n_rows, size, self._rows, self._scalars)
+
+    def __enter__(self) -> Self:
+        problem = self._problem
+        state = [*zeros(problem.network, problem.dtype), self._zero]
+        self._executor.load(self._function, state, problem.examples, len(self._scalars))
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._executor.__exit__(*exception)
+
+    def compile(self) -> None:
+        if self._executor.compile_if_repaid(math.inf):
+            self._steps = self._tabulate()
+
+    def start(self, parameters: Arrays) -> list[Array]:
         """Queue a pass over the rows, and return the arrays that `finish` needs on the host."""
-        self.runner.write([*weights, *self.zero])
-        outputs = self.runner.run(self.steps)
-        (loss,) = self.runner.peek(slice(len(weights), len(weights) + 1))
-        return [outputs, loss, *self.problem.backend.library.extremes(weights)]
+        runner, n = self._executor.runner, len(parameters)
+        runner.write([*parameters, self._zero])
+        outputs = runner.run(self._steps)
+        extremes = self._problem.context.backend.library.extremes(parameters)
+        return [outputs, *runner.peek(slice(n, n + 1)), *extremes]
 
     def finish(
-        self, results: Sequence[NDArray[Any]], weights: Callable[[], Parameters]
+        self, results: Sequence[NDArray[Any]], parameters: Callable[[], Parameters]
     ) -> tuple[float, float]:
-        """Return the loss and the score, or NaNs if the weights have diverged."""
-        (outputs, total, *extremes), ranks = results, self.problem.ranks
-        if ranks.any(not all_finite([outputs, *extremes])):
+        """Return the loss and the score, or NaNs if the parameters have diverged."""
+        (outputs, total, *extremes), group = results, self._problem.context.group
+        if group.any(not all_finite([outputs, *extremes])):
             return math.nan, math.nan
-        loss = ranks.add(np.array(total)).item()
-        return loss, ranks.first(float(self.score(outputs, loss, weights)))
+        loss = group.all_reduce(np.array(total)).item()
+        return loss, group.broadcast(float(self._score(outputs, loss, parameters)))
 
 
-@contextmanager
-def validator(
-    problem: Problem, validation: Validation, parameters: Parameters, calls: int
-) -> Iterator[Validator]:
-    """Load the validation rows, for about so many calls with weights like these."""
-    examples, rows, readout, score, _ = validation
-    total = sum(problem.ranks.gather(examples.total_mass(rows)))
-    if not total:
-        raise ValueError("sample_weight is zero for every row that early_stopping holds out.")
-    function = Evaluate(problem.model, readout)
-    zero = zeros_like([np.empty(1, parameters[0].dtype)])
-    terms = Terms(1 / total, setting=problem.setting)
-    n_rows = examples.n_rows if rows is None else len(rows)
-    sizing = size_job(problem.backend, PREDICTING, parameters, examples, n_rows * calls)
-    step_rows = sizing.step_rows
-    if problem.backend.name == "cuda":
-        step_rows = min(step_rows, n_rows, CARD_STEP_ROWS)
-    steps = forward_steps(n_rows, step_rows, rows, terms)
-    job = examples.job(function, parameters + zero, len(terms), step_rows)
-    with sizing.load(job) as runner:
-        yield Validator(problem, score, runner, steps, zero)
+def _score(problem: Problem, validation: ValidationSet) -> Score:
+    """Return the score that the config asks for. Higher is better."""
+    (encoded, examples, rows, encoder), scoring = validation, problem.config.scoring
+    gather = problem.context.group.all_gather
+    if callable(scoring):
+        held = joined(gather(encoded if rows is None else encoded.subset(rows)))
+        scorer = scoring(held._replace(X=to_host(held.X)))
+        return lambda decisions, loss, parameters: scorer(parameters())
+    # A loss with a kink aims at something other than the mean, which is what R² rewards.
+    if scoring == "loss" or problem.config.loss.kink_side:
+        return lambda decisions, loss, parameters: -loss
+    targets = slice(None) if rows is None else examples.target_rows(rows)
+    y, weight = np.concatenate(gather(examples.y[targets])), None
+    if examples.weight is not None:
+        weight = np.concatenate(gather(examples.weight[targets, 0]))
+    return lambda decisions, *_: encoder.score(y, np.concatenate(gather(decisions)), weight)

@@ -6,13 +6,14 @@ Dividing by the weight that a batch of its size has on average leaves the whole 
 loss. Where the batches' totals hardly vary the two agree, and there scikit-learn's is kept.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ann_accel.training.ranks import Ranks
+from ann_accel.datasets.sampler import WeightRuns
+from ann_accel.process_group import ProcessGroup
 
 # A batch's own total is kept while its standard deviation is within the first share of its mean,
 # and it holds no more than the second share of the variance of the rows' weights.
@@ -21,10 +22,8 @@ MOST_DEVIATION, MOST_VARIANCE_SHARE = 0.2, 0.3
 ROUNDING = 1e-12  # A smaller variance is only the arithmetic's.
 # Earlier calls count as no more than the larger of these, so that weights may drift over a stream.
 REMEMBERED_TARGETS, REMEMBERED_CALLS = 20_000, 20
-RUN_ROWS = 1 << 14  # that are looked at together; this bounds the temporary arrays
 
-# Yields runs of rows in their order: each row's weight, and its targets if it has several.
-Runs = Callable[[], Iterable[tuple[NDArray[Any], NDArray[Any] | None]]]
+Runs = Callable[[], WeightRuns]  # reads the weights again on each call
 
 
 class WeightSpread(NamedTuple):
@@ -60,14 +59,14 @@ class WeightSpread(NamedTuple):
 
 
 def spread_of(
-    runs: Runs, own_rows: int, batch_size: int, shuffles: bool, ranks: Ranks
+    runs: Runs, own_rows: int, batch_size: int, shuffles: bool, group: ProcessGroup
 ) -> WeightSpread:
     """Describe the weights of one call's rows, of which this rank has `own_rows`."""
     own = [0.0, 0.0]
     for weights, counts in runs():
         own[0] += float(np.add.reduce(weights, dtype=np.float64))
         own[1] += len(weights) if counts is None else int(counts.sum())
-    totals: list[Any] = [sum(each) for each in zip(*ranks.gather((*own, own_rows)), strict=True)]
+    totals: list[Any] = [sum(each) for each in zip(*group.all_gather((*own, own_rows)), strict=True)]
     total, targets, n_rows = totals
     mean, n_batches = total / targets, -(-n_rows // batch_size)
     if n_rows == 1 or not mean:
@@ -77,11 +76,11 @@ def spread_of(
     for weights, counts in runs():
         sizes = 1 if counts is None else counts
         squares += float(((weights / np.float64(mean) - sizes) ** 2 / sizes).sum())
-    of_rows = sum(ranks.gather(squares)) / targets
+    of_rows = sum(group.all_gather(squares)) / targets
     if shuffles or n_batches == 1:  # Random batches have this share of the variance on average.
         return WeightSpread(targets, mean, of_rows, of_rows * (n_batches - 1) / (n_rows - 1))
 
-    sums, sizes = ranks.add(_by_batch(runs, own_rows, n_rows, batch_size))
+    sums, sizes = group.all_reduce(_by_batch(runs, own_rows, n_rows, batch_size))
     sums, sizes = sums[sums > 0], sizes[sums > 0]  # The others are skipped, as if they were absent.
     share = float(sizes.sum()) / targets
     targets, mean, of_rows = targets * share, mean / share, max((of_rows + 1) * share - 1, 0.0)

@@ -40,7 +40,7 @@ def no_looking(monkeypatch):
     def look(card):
         raise LookedForCard
 
-    monkeypatch.setattr(backends, "_cuda_obstacle", look)
+    monkeypatch.setattr(backends, "_why_no_cuda", look)
 
 
 @pytest.fixture

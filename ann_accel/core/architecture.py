@@ -1,0 +1,107 @@
+"""What all networks have in common: named parameters, a forward pass and a gradient."""
+
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+from ann_accel.core import Array, Arrays, NamedArrays, Namespace
+from ann_accel.core.dropout import DropoutMasks
+from ann_accel.core.layers import Module
+
+
+class ForwardPass(NamedTuple):
+    logits: Array
+    hidden: Arrays  # each hidden layer's activations, with a row for each target
+    caches: Sequence[Arrays]  # one for each module, and then any of the network's own
+
+
+class Architecture:
+    """A network without the values of its parameters. Architectures compare by value.
+
+    Attributes
+    ----------
+    modules : tuple of Module
+    parameters : dict of Parameter
+        By full name. "1.bias" is the bias of the second module that has parameters. The methods
+        take and return arrays in this order, which is also the order of the random draws.
+    layer_numbers : dict of int
+        The number that starts each full name.
+    shapes, decays : tuple
+        Those of each parameter.
+    size : int
+        The number of entries in all the parameters.
+    widths : list of int
+        The length of each parameter that does not decay. For biases, that is a layer's units.
+    """
+
+    def __init__(self, modules: Sequence[Module], *settings: Hashable) -> None:
+        self.modules = tuple(modules)
+        self._key = (type(self), self.modules, settings)
+        self._hash = hash(self._key)
+        owners = [i for i, module in enumerate(modules) if module.parameters()]
+        listed = [(i, n, each) for n, i in enumerate(owners) for each in modules[i].parameters()]
+        # Recurrent weights come last, so that a seed gives the other layers those of an MLP.
+        listed.sort(key=lambda entry: entry[2].is_recurrent)
+        self.parameters = {f"{n}.{each.name}": each for _, n, each in listed}
+        self.layer_numbers = {f"{n}.{each.name}": n for _, n, each in listed}
+        self.shapes = tuple(each.shape for _, _, each in listed)
+        self.decays = tuple(each.decays for _, _, each in listed)
+        self.size = sum(map(math.prod, self.shapes))
+        self.widths = [math.prod(each.shape) for _, _, each in listed if not each.decays]
+        self._places = [(i, each.name) for i, _, each in listed]
+        self._groups: dict[str, list[str]] = {}
+        for full_name, each in self.parameters.items():
+            self._groups.setdefault(each.name, []).append(full_name)
+
+    @property
+    def sizes(self) -> list[int]:
+        """The number of inputs, and then the `widths`."""
+        return [self.shapes[0][0], *self.widths]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Architecture) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def forward(
+        self, xp: Namespace, parameters: Arrays, X: Array, masks: DropoutMasks | None = None
+    ) -> ForwardPass:
+        raise NotImplementedError
+
+    def gradient(
+        self, xp: Namespace, parameters: Arrays, forward: ForwardPass, delta: Array
+    ) -> list[Array]:
+        """Return the gradient without the L2 term, given the cost's derivative by the logits."""
+        raise NotImplementedError
+
+    def kinks(self, forward: ForwardPass) -> list[Array]:
+        pairs = zip(self.modules, forward.caches, strict=False)
+        return [value for module, cache in pairs for value in module.kinks(cache)]
+
+    def initial(self, uniform: Callable[..., Array], name: str) -> Array:
+        """Draw a parameter's first values from `uniform(low, high, shape)`."""
+        each = self.parameters[name]
+        return uniform(each.center - each.bound, each.center + each.bound, each.shape)
+
+    def grouped(self, parameters: NamedArrays) -> dict[str, list[Array]]:
+        """Collect the parameters of each kind: {"weights": [...], "bias": [...]}."""
+        return {kind: [parameters[name] for name in names] for kind, names in self._groups.items()}
+
+    def ungrouped(self, groups: Mapping[str, Arrays]) -> dict[str, Array] | None:
+        """Undo `grouped`, or return None if a group has too many arrays or too few."""
+        parameters = dict.fromkeys(self.parameters)
+        for kind, names in self._groups.items():
+            if len(arrays := groups.get(kind, ())) != len(names):
+                return None
+            parameters.update(zip(names, arrays, strict=True))
+        return parameters
+
+    def _by_module(self, parameters: Arrays) -> list[dict[str, Array]]:
+        named: list[dict[str, Array]] = [{} for _ in self.modules]
+        for (module, name), array in zip(self._places, parameters, strict=True):
+            named[module][name] = array
+        return named
+
+    def _in_order(self, by_module: Sequence[NamedArrays]) -> list[Array]:
+        return [by_module[module][name] for module, name in self._places]

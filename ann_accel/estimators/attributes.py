@@ -1,0 +1,111 @@
+"""The fitted attributes of the network estimators, to and from the trainer's values."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ann_accel.core.architecture import Architecture
+from ann_accel.data.resident import to_host
+from ann_accel.datasets.dataset import Dataset
+from ann_accel.datasets.encoders import ClassEncoder
+from ann_accel.datasets.preprocessor import Preprocessor
+from ann_accel.datasets.reader import Reader
+from ann_accel.training.config import TrainConfig
+from ann_accel.training.state import HostArrays, Parameters, TrainState
+
+Attributes = dict[str, Any]
+
+PARTIAL_FIT_HISTORY = 10_000  # `partial_fit` lets `loss_curve_` grow no longer than this
+# The attribute that lists the parameters of each name.
+PARAMETERS = {"weights": "coefs_", "bias": "intercepts_", "feedback": "recurrent_coefs_"}
+# In the order of the first fields of `Preprocessor`.
+PREPROCESSOR = (
+    *("fill_values_", "input_mean_", "input_scale_", "target_mean_", "target_scale_"),
+    *("_running_inputs", "_running_targets", "_standardized"),
+)
+# What a new fit must not build on. Other attributes are overwritten, or belong to a subclass.
+LEARNED = frozenset(
+    (
+        *("n_features_in_", "feature_names_in_", "excluded_columns_", "classes_", "target_per_"),
+        *("n_dropped_", "estimators_", "t_", "_resume", "loss_", "loss_curve_", "best_loss_"),
+        *("validation_scores_", "validation_loss_curve_", "best_validation_score_"),
+        *PARAMETERS.values(),
+        *PREPROCESSOR,
+    )
+)
+
+
+def _given(attributes: Attributes) -> Attributes:
+    return {name: value for name, value in attributes.items() if value is not None}
+
+
+def of_data(reader: Reader, dataset: Dataset) -> Attributes:
+    """Return what has been learned of X and y by reading them."""
+    columns = reader.columns
+    found = {
+        "n_features_in_": columns.count,
+        "feature_names_in_": columns.names,
+        "excluded_columns_": columns.excluded,
+        "target_per_": getattr(reader, "target_per", None),
+        "n_dropped_": dataset.n_dropped if reader.missing == "drop" else None,
+    }
+    if isinstance(encoder := dataset.encoder, ClassEncoder):
+        found["classes_"] = encoder.classes
+        if encoder.allows_multilabel:
+            found |= {"_multilabel": encoder.is_multilabel, "_sparse_labels": encoder.is_sparse}
+    return _given(found)
+
+
+def to_preprocessor(attributes: Attributes, fills: bool) -> Preprocessor:
+    """Return a fitted model's preprocessor. Unless it `fills`, it refuses missing values."""
+    fill_values, *others, standardizes = map(attributes.get, PREPROCESSOR)
+    return Preprocessor._make((fill_values if fills else None, *others, bool(standardizes), None, None))
+
+
+def to_parameter_groups(attributes: Attributes) -> dict[str, HostArrays]:
+    """Return the arrays under each parameter's name. Users may have put lists or GPU arrays there."""
+    return {
+        name: [a if type(a) is np.ndarray else np.asarray(to_host(a)) for a in attributes[listed]]
+        for name, listed in PARAMETERS.items()
+        if listed in attributes
+    }
+
+
+def of_network(network: Architecture, parameters: Parameters, state: TrainState) -> Attributes:
+    found = {PARAMETERS[name]: arrays for name, arrays in network.grouped(parameters).items()}
+    sizes = {"n_layers_": len(network.sizes), "n_outputs_": network.widths[-1]}
+    return found | sizes | _given(dict(zip(PREPROCESSOR, state.preprocessor, strict=False)))
+
+
+def of_history(earlier: Attributes, state: TrainState, config: TrainConfig) -> Attributes:
+    """Return the curves and counts of one call, added to those of the `earlier` calls."""
+    history, losses = state.history, state.history.losses
+    found: Attributes = {"n_iter_": len(losses), "t_": state.optimizer.samples}
+    if losses or history.final_loss is not None:
+        found["loss_"] = losses[-1] if history.final_loss is None else history.final_loss
+    if config.optimizer is None:  # As in scikit-learn, L-BFGS keeps no curves.
+        return found
+    curve = earlier.get("loss_curve_", [])
+    if config.is_partial and len(curve) >= PARTIAL_FIT_HISTORY:
+        curve = curve[len(losses) :]
+    scores, best_score = earlier.get("validation_scores_"), None
+    if config.early_stopping or history.scores:
+        scores, best_score = (scores or []) + history.scores, max([-math.inf, *history.scores])
+        held_out = earlier.get("validation_loss_curve_", [])
+        found["validation_loss_curve_"] = held_out + history.validation_losses
+    best = earlier.get("best_loss_") if config.is_partial else None
+    lowest = min([math.inf if best is None else best, *losses])
+    found["loss_curve_"], found["best_loss_"] = curve + losses, None if config.early_stopping else lowest
+    return found | {"validation_scores_": scores, "best_validation_score_": best_score}
+
+
+def of_ensemble(members: list[Any]) -> Attributes:
+    return {
+        "estimators_": members,
+        "n_layers_": members[0].n_layers_,
+        "n_outputs_": members[0].n_outputs_,
+        "n_iter_": max(member.n_iter_ for member in members),
+        "t_": max(member.t_ for member in members),
+        "loss_": float(np.mean([member.loss_ for member in members])),
+    }

@@ -1,0 +1,390 @@
+"""How the multilayer and recurrent estimators fit and predict."""
+
+import os
+import warnings
+from abc import ABCMeta, abstractmethod
+from collections.abc import Callable, Iterator
+from functools import partial
+from numbers import Integral, Real
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from sklearn.callback import CallbackSupportMixin, with_callbacks
+from sklearn.metrics import get_scorer
+from sklearn.utils import Tags
+
+from ann_accel.backends import Backend
+from ann_accel.core.architecture import Architecture
+from ann_accel.core.readouts import Readout
+from ann_accel.datasets.columns import Data
+from ann_accel.datasets.dataset import Dataset
+from ann_accel.datasets.encoders import Encoder
+from ann_accel.datasets.examples import Examples
+from ann_accel.datasets.loading import NO_VALIDATION, LoadOptions, is_given, load_dataset
+from ann_accel.datasets.reader import Reader
+from ann_accel.datasets.sampler import SamplerState
+from ann_accel.datasets.training_rows import TrainingRows
+from ann_accel.estimators import attributes, sharing
+from ann_accel.estimators.parameters import NetworkParameters
+from ann_accel.estimators.progress import FitProgress
+from ann_accel.estimators.saving import is_fitted_attribute
+from ann_accel.estimators.sklearn_compat import CALLBACKS
+from ann_accel.io.storage import PathLike
+from ann_accel.process_group import ProcessGroup
+from ann_accel.training.checkpoint import Checkpoint
+from ann_accel.training.config import TrainConfig
+from ann_accel.training.context import Context
+from ann_accel.training.distributed import process_group, rank_backend
+from ann_accel.training.ensemble import Task, check_ensemble_size, draw_seeds, train_many
+from ann_accel.training.fit import make_problem
+from ann_accel.training.predictor import FittedNetwork, Predictor
+from ann_accel.training.problem import Problem
+from ann_accel.training.state import OptimizerState, Parameters, ResumeState, TrainState
+
+_WITHOUT_EFFECT = ("verbose", "n_threads", "max_time", "max_memory")  # on any step that is taken
+_OWN_TO_A_RANK = ("verbose", "n_threads", "max_memory", "backend", "random_state")
+_START_AGAIN = "To start again, call fit with warm_start=False."
+
+
+class FitArguments(NamedTuple):
+    """The arguments of `fit` or `partial_fit`."""
+
+    data: Data
+    validation: Data = NO_VALIDATION
+    is_partial: bool = False
+    classes: Any = None
+    checkpoint: PathLike | None = None
+    checkpoint_seconds: float = 60.0
+    comm: Any = None
+
+
+def has_stochastic_solver(model: NetworkParameters) -> bool:
+    if model.solver == "lbfgs":
+        raise AttributeError('partial_fit needs solver="adam" or "sgd": L-BFGS takes all rows.')
+    return True
+
+
+class NetworkEstimator(CallbackSupportMixin, NetworkParameters, metaclass=ABCMeta):
+    """A subclass supplies the network and the target encoder."""
+
+    @abstractmethod
+    def _network(self, sizes: tuple[int, ...], dropout: bool = False) -> Architecture:
+        """Return the network with so many units in each layer, from the inputs on."""
+
+    @abstractmethod
+    def _encoder(self, call: FitArguments | None = None) -> Encoder:
+        """Return the encoder for a call to fit, or the fitted model's."""
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "coefs_") or "estimators_" in self.__dict__
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse, tags.input_tags.allow_nan = True, self.missing != "error"
+        return tags
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        X_val: Any = None,
+        y_val: Any = None,
+        sample_weight_val: Any = None,
+        checkpoint: PathLike | None = None,
+        checkpoint_seconds: float = 60.0,
+        comm: Any = None,
+    ) -> Self:
+        """Train the network. If this raises an error, the model is as it was before.
+
+        Parameters
+        ----------
+        X : array-like, data frame or sparse matrix of shape (n_samples, n_features)
+            Or sequences, for a recurrent network. It may be on disk, as a memory map, an HDF5 or
+            Zarr array, an Arrow dataset, scanner or reader, or a polars `LazyFrame`.
+        y : array-like of shape (n_samples,) or (n_samples, n_outputs), str or list of str
+            The targets, or the names of the columns of X that hold them.
+        sample_weight : array-like of shape (n_samples,) or str, optional
+            The rows' weights, or the name of the column of X that holds them.
+        X_val, y_val, sample_weight_val : optional
+            Rows that are scored after each epoch. `early_stopping` then holds no others out.
+        checkpoint : str or path-like, optional
+            A file to save the fit to at the ends of epochs, and to resume it from.
+        checkpoint_seconds : float, default=60
+            The least time between two saves, but for the last.
+        comm : mpi4py communicator, optional
+            Its ranks train one model together, each on its own X and y.
+
+        Returns
+        -------
+        self
+        """
+        given = (X, y, sample_weight), (X_val, y_val, sample_weight_val)
+        return self._fit(FitArguments(*given, False, None, checkpoint, checkpoint_seconds, comm))
+
+    def _fit(self, call: FitArguments) -> Self:
+        with sharing.exclusive_fit(self):
+            notes = self._train_and_publish(call)
+        for note in notes:
+            warnings.warn(note, stacklevel=3)
+        return self
+
+    @with_callbacks
+    def _train_and_publish(self, call: FitArguments) -> list[Warning]:
+        """Read the dataset, build the network, train it and publish it. Return the warnings."""
+        before = self._copy()  # Another thread may call `set_params` at any time.
+        with process_group(call.comm) as group:
+            model = before._starting_point(call, group)
+            with FitProgress(self, model, call.data, call.validation, call.is_partial, group) as log:
+                context = Context(model._fit_backend(call, group), log, log.deadline, None, group)
+                dataset = model._load_dataset(call, context)
+                if not dataset.n_rows:  # All were dropped, and only their count is new.
+                    self._publish(before, model)
+                    return [*dataset.warnings]
+
+                network = model._network_for(dataset, model._hidden_sizes())
+                members = model._members_to_train(network, dataset, call, context, log)
+                tasks = [task for _, task in members]
+                try:
+                    states = train_many(network, tasks, context)
+                except KeyboardInterrupt:
+                    # A warm fit from new weights would be another fit than its checkpoint's.
+                    is_kept = len(tasks) == 1 and not (model.warm_start and call.checkpoint)
+                    if is_kept and tasks[0].state.history.has_updated:
+                        self._publish(before, model._trained(network, tasks[0]))
+                    raise
+
+                first, *others = [member._trained(network, task) for member, task in members]
+                fitted = model._copy(attributes.of_ensemble([first, *others])) if others else first
+                self._publish(before, fitted)
+        return [*dataset.warnings, *model._warnings(states)]
+
+    def _starting_point(self, call: FitArguments, group: ProcessGroup) -> Self:
+        """Check the call, and return a copy with only the fitted attributes that it builds on."""
+        self._validate_params()
+        seconds, has_validation = call.checkpoint_seconds, is_given(call.validation)
+        if not (isinstance(seconds, Real) and float(seconds) >= 0):
+            raise ValueError(f"checkpoint_seconds must be a number, not negative: {seconds!r}.")
+        self._check_combination(call.is_partial, has_validation, call.checkpoint is not None)
+        is_new = not (self.__sklearn_is_fitted__() and (self.warm_start or call.is_partial))
+        if not is_new and self.n_ensemble != len(self._members()):
+            raise ValueError(
+                f"Training cannot carry on: the model has {len(self._members())} networks, but "
+                f"n_ensemble={self.n_ensemble}. {_START_AGAIN}"
+            )
+        if group.size > 1:  # All ranks must make the same call, and go on from rank 0's model.
+            names = "sample_weight", "X_val", "sample_weight_val", "checkpoint"
+            given = zip(names, (call.data[2], *call.validation[::2], call.checkpoint), strict=True)
+            kind = {"their class": type(self).__name__, "being new": is_new}
+            having = {f"having {name}": value is not None for name, value in given}
+            group.check_equal(kind | self._settings_text(_OWN_TO_A_RANK) | having)
+            if not is_new:
+                own = {name: each for name, each in vars(self).items() if is_fitted_attribute(name)}
+                return self._copy(group.broadcast(own))
+        return self._copy(without=attributes.LEARNED if is_new else ())
+
+    def _fit_backend(self, call: FitArguments, group: ProcessGroup) -> Backend:
+        if group.size > 1:
+            return rank_backend(group, self.backend, self.jit, self.n_threads, self.precision)
+        return self._backend(call.data[0])
+
+    def _load_dataset(self, call: FitArguments, context: Context) -> Dataset:
+        """Read the call's data, and note on this copy of the model what it is like."""
+        is_new = not self.__sklearn_is_fitted__()
+        reader = self._reader(context.backend, is_new, is_fitting=True)
+        batch_size = None if self.solver == "lbfgs" else self._batch_size()
+        may_be_empty = call.is_partial and not is_new
+        options = LoadOptions(batch_size, call.checkpoint is not None, may_be_empty, context.group)
+        dataset = load_dataset(call.data, reader, self._encoder(call), options, call.validation)
+        vars(self).update(attributes.of_data(reader, dataset))
+        if dataset.n_rows:
+            self.out_activation_ = dataset.encoder.loss.output
+        return dataset
+
+    def _network_for(self, dataset: Dataset, hidden: list[int]) -> Architecture:
+        sizes = dataset.examples.X.shape[1], *hidden, dataset.encoder.n_outputs
+        return self._network(sizes, dropout=self.dropout > 0)
+
+    def _members_to_train(
+        self,
+        network: Architecture,
+        dataset: Dataset,
+        call: FitArguments,
+        context: Context,
+        log: FitProgress,
+    ) -> list[tuple[Self, Task]]:
+        """Return an estimator and a task for each network: this model, or an ensemble's members."""
+        config = self._config(dataset.encoder.loss, call.is_partial)
+        if self.n_ensemble == 1:
+            checkpoint = self._checkpoint(call, context.group)
+            return [(self, self._task(network, dataset, config, log, checkpoint))]
+        if is_fitted := self.__sklearn_is_fitted__():
+            members = self.estimators_
+            seeds = [member.random_state for member in members]
+        else:
+            check_ensemble_size(int(self.n_ensemble), network, dataset, config, context)
+            seeds = draw_seeds(self._generator(), self.n_ensemble)
+            members = [self._copy(without=CALLBACKS)] * len(seeds)
+        seeds, token = context.group.broadcast(seeds), ""
+        if shared := self._checkpoint(call, context.group):
+            fitted = [member._fitted_network() for member in members if is_fitted]
+            start = [array for each in fitted for array in each.parameters.values()]
+            seeds, token = shared.ensemble_seeds(seeds, dataset, start)
+        settings = self.get_params(False) | {"n_ensemble": 1, "out_activation_": self.out_activation_}
+        pairs = []
+        for number, own_log in enumerate(log.for_members(config.max_iter)):
+            member = members[number]._copy(settings | {"random_state": seeds[number]})
+            checkpoint = member._checkpoint(call, context.group, f".{token}.{number}")
+            pairs.append((member, member._task(network, dataset, config, own_log, checkpoint)))
+        return pairs
+
+    def _checkpoint(
+        self, call: FitArguments, group: ProcessGroup, suffix: str = ""
+    ) -> Checkpoint | None:
+        if call.checkpoint is None:
+            return None
+        path, settings = os.fsdecode(call.checkpoint) + suffix, self._settings_text(_WITHOUT_EFFECT)
+        return Checkpoint(path, call.checkpoint_seconds, type(self).__name__, settings, group)
+
+    def _task(
+        self,
+        network: Architecture,
+        dataset: Dataset,
+        config: TrainConfig,
+        log: FitProgress,
+        checkpoint: Checkpoint | None,
+    ) -> Task:
+        """Return the task of training this one network, from where any earlier call left it."""
+        state = TrainState(self._random_source())
+        if self.__sklearn_is_fitted__():
+            _, state.parameters, state.preprocessor = self._fitted_network(like=network)
+            optimizer = self._resume.optimizer if self._resume else OptimizerState()
+            continues = config.is_partial and getattr(self, "best_loss_", None) is not None
+            state.optimizer = optimizer.for_next_call(getattr(self, "t_", 0), continues)
+        log.make_model = snapshot = partial(self._with_parameters, network, config, state)
+        if config.scoring is None and self.scoring is not None:
+            config = config._replace(scoring=partial(self._scorer, snapshot))
+        return Task(dataset, config, state, log, checkpoint)
+
+    def _scorer(
+        self, make_model: Callable[[Parameters], Self], held_out: Examples
+    ) -> Callable[[Parameters], float]:
+        """Return the function that applies `scoring` to a model with given parameters."""
+        scorer, X = get_scorer(self.scoring), self._reader(self._backend()).as_given(held_out)
+        y = self._encoder().as_given(held_out.y)
+        weights = {} if held_out.weight is None else {"sample_weight": held_out.weight[:, 0]}
+        changes, without = {"_joins_steps": True}, ["feature_names_in_"]
+        return lambda now: scorer(make_model(now)._copy(changes, without), X, y, **weights)
+
+    def _with_parameters(
+        self, network: Architecture, config: TrainConfig, state: TrainState, parameters: Parameters
+    ) -> Self:
+        found = attributes.of_network(network, parameters, state)
+        return self._copy(found | attributes.of_history(vars(self), state, config))
+
+    def _trained(self, network: Architecture, task: Task) -> Self:
+        """Return a copy with all the fitted attributes that a task's training has given."""
+        _, config, state, *_ = task
+        model = self._with_parameters(network, config, state, state.parameters)
+        model._resume = None
+        if config.optimizer and isinstance(state.random, SamplerState):
+            sampler = state.random._replace(saves_rows=bool(config.is_partial or self.warm_start))
+            model._resume = ResumeState(state.optimizer, sampler, self.random_state)
+        return model
+
+    def _warnings(self, states: list[TrainState]) -> list[Warning]:
+        notes = [*{str(note): note for state in states for note in state.warnings}.values()]
+        n_rows = states[0].n_rows
+        if self.solver != "lbfgs" and self.batch_size != "auto" and self._batch_size() > n_rows:
+            text = f"`batch_size` is larger than the {n_rows} rows. It is going to be clipped."
+            notes.insert(0, UserWarning(text))
+        return notes
+
+    def hidden_activations(self, X: Any, layer: int = -1) -> Any:
+        """Return a hidden layer's activations, with a row wherever `predict` has an answer.
+
+        `layer` indexes `hidden_layer_sizes`, so the default is the last one.
+        """
+        self._check_single("hidden_activations")
+        depth = len(self.coefs_) - 1
+        if not (isinstance(layer, Integral) and -depth <= layer < depth):
+            raise ValueError(f"layer={layer!r} is no index of this model's {depth} hidden layers.")
+        predictor = Predictor([self._fitted_network()], backend := self._backend(X))
+        return self._reader(backend).map(X, partial(predictor.hidden_activations, layer % depth))
+
+    def as_problem(self, X: Any, y: Any, sample_weight: Any = None) -> tuple[Problem, Parameters]:
+        """Return the cost that training on X and y would minimise, and the weights, in float64."""
+        self._check_single("check_gradients")
+        call, backend = FitArguments((X, y, sample_weight), is_partial=True), self._backend(X)
+        reader = self._reader(backend, is_fitting=True)
+        dataset = load_dataset(call.data, reader, self._encoder(call), LoadOptions())
+        network = self._network_for(dataset, self._fitted_network().network.widths[:-1])
+        _, parameters, preprocessor = self._fitted_network(like=network)
+        state = TrainState(self._generator(), parameters, preprocessor=preprocessor)
+        config, dtype = self._config(dataset.encoder.loss, False), np.dtype(np.float64)
+        problem = make_problem(network, TrainingRows(dataset), config, state, Context(backend), dtype)
+        return problem, {name: np.asarray(array, dtype) for name, array in parameters.items()}
+
+    def _predict(
+        self, X: Any, readout: Readout, finish: Callable[[Any], Any] = lambda a: a, log: bool = False
+    ) -> Any:
+        """Return `finish` of the members' mean output for X. With `log`, it is a logarithm."""
+        backend = self._backend(X)
+        predict = Predictor([each._fitted_network() for each in self._members()], backend).predict
+        return self._reader(backend).map(X, lambda *given: finish(predict(readout, *given, log)))
+
+    def _comparisons(self, X: Any, y: Any, sample_weight: Any) -> Iterator[Data]:
+        self._check_fitted()
+        return self._reader(self._backend(X)).comparisons((X, y, sample_weight), self.predict)
+
+    def _reader(self, backend: Backend, is_new: bool = False, is_fitting: bool = False) -> Reader:
+        fills = None if is_new else self._members()[0]._fills()
+        return Reader(backend, self._columns(is_new), self.max_memory, self.missing, fills)
+
+    def _fills(self) -> bool:
+        return self.missing != "error" and getattr(self, "fill_values_", None) is not None
+
+    def _members(self) -> list[Self]:
+        is_ensemble = "estimators_" in self.__dict__ and "coefs_" not in self.__dict__
+        return self.estimators_ if is_ensemble else [self]
+
+    def _check_single(self, what: str) -> None:
+        self._check_fitted()
+        if self._members()[0] is not self:
+            raise ValueError(
+                f"{what} needs one network. Use a member of this ensemble's estimators_."
+            )
+
+    def _fitted_network(self, like: Architecture | None = None) -> FittedNetwork:
+        """Return the network as it stands, for users may have edited it, after checking its shapes.
+
+        `like` is the network that training is about to go on with.
+        """
+        groups, network, parameters = attributes.to_parameter_groups(self.__dict__), None, None
+        weights, biases = groups.get("weights"), groups.get("bias")
+        if weights and biases and weights[0].ndim:
+            sizes = weights[0].shape[0], *[bias.size for bias in biases]
+            network = self._network(sizes)
+            parameters = network.ungrouped(groups)
+        features, outputs = getattr(self, "n_features_in_", None), getattr(self, "n_outputs_", None)
+        if not (
+            network
+            and parameters
+            and tuple([array.shape for array in parameters.values()]) == network.shapes
+            and features in (None, sizes[0])
+            and outputs in (None, sizes[-1])
+        ):
+            shapes = [array.shape for arrays in groups.values() for array in arrays]
+            raise ValueError(
+                f"coefs_ and intercepts_ have the shapes {shapes}, which do not make this kind of "
+                f"network from {features} features to {outputs} outputs."
+            )
+        if like and like.shapes != network.shapes:
+            cause = "y's columns" if like.sizes[:-1] == network.sizes[:-1] else "hidden_layer_sizes"
+            raise ValueError(
+                f"Training cannot carry on: the model has layers of {network.sizes} units, but "
+                f"{cause} would make that {like.sizes}. {_START_AGAIN}"
+            )
+        preprocessor = attributes.to_preprocessor(self.__dict__, self._fills())
+        return FittedNetwork(network, parameters, preprocessor)
