@@ -148,7 +148,9 @@ def test_a_complete_column_that_is_now_empty_gets_a_warning(complete, name, gap,
 @pytest.mark.filterwarnings("ignore:Column")
 def test_the_first_releases_schema_and_features_open_from_a_pickle():
     """They were pickled after a prediction, with their caches, beside the matrix that they made."""
-    schema, features, cells, expected = pickle.loads((HERE / "release-0.1.pickle").read_bytes())
+    schema, features, cells, expected = pickle.loads(
+        (HERE.parent / "io/formats/0.1-schema-and-features.pickle").read_bytes()
+    )
     model = TabularRegressor()
     model._schema, model._features = schema, features
     assert_array_equal(model._matrix(Table(np.array(cells, object)))[0], expected)
