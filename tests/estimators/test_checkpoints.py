@@ -210,7 +210,8 @@ def test_killed_at_any_moment(tmp_path):
 @pytest.mark.parametrize("version", range(1, storage.VERSION + 1))
 def test_every_format_version_resumes(tmp_path, version):
     shutil.copy(
-        Path(__file__).with_name("formats") / f"{version}-checkpoint.safetensors", tmp_path / "fit"
+        Path(__file__).parents[1] / "io/formats" / f"{version}-checkpoint.safetensors",
+        tmp_path / "fit",
     )
     data = (np.round(X * 8), np.round(Y * 8))  # The data has to be the same to the bit.
     actual, epochs = resumed(MLPRegressor(**TINY), *data, checkpoint=tmp_path / "fit")

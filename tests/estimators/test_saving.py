@@ -22,7 +22,7 @@ SEQUENCES = [X[i : i + 1 + i % 4] for i in range(30)]
 TINY = {"hidden_layer_sizes": (4,), "batch_size": 16, "max_iter": 3, "random_state": 0}
 EXTRAS = {"missing": "median", "standardize": True, "dropout": 0.1, "early_stopping": True}
 
-# The files in formats/ were saved from these.
+# The files in tests/io/formats/ were saved from these.
 CASES = {
     "classifier": lambda: (
         MLPClassifier(**TINY, **EXTRAS),
@@ -88,7 +88,9 @@ def test_a_saved_model_predicts_and_trains_on_with_the_same_bits(execution, tmp_
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("version", range(1, storage.VERSION + 1))
 def test_every_format_version_opens(version, case):
-    loaded = ann_accel.load(Path(__file__).with_name("formats") / f"{version}-{case}.safetensors")
+    loaded = ann_accel.load(
+        Path(__file__).parents[1] / "io/formats" / f"{version}-{case}.safetensors"
+    )
     model, X, y = CASES[case]()
     assert_allclose(answers(loaded, X), answers(model.fit(X, y), X), atol=1e-5)
     trained = (answers(m.set_params(warm_start=True).fit(X, y), X) for m in (loaded, model))
@@ -98,7 +100,7 @@ def test_every_format_version_opens(version, case):
 @pytest.mark.parametrize("version", range(1, storage.VERSION + 1))
 def test_every_format_version_of_a_table_opens(version):
     """Its recipe may change, so the answers were saved beside it."""
-    folder = Path(__file__).with_name("formats")
+    folder = Path(__file__).parents[1] / "io/formats"
     loaded = ann_accel.load(folder / f"{version}-table.safetensors")
     assert_allclose(loaded.predict(TABLE), np.loadtxt(folder / f"{version}-table.txt"), atol=1e-4)
 
