@@ -10,7 +10,7 @@ from ann_accel.data import frames
 from ann_accel.data.batch_streams import BatchStream
 from ann_accel.data.matrices import float_dtype
 from ann_accel.data.not_numbers import FEATURE_REMEDY
-from ann_accel.data.sources import Piece, Source
+from ann_accel.data.sources import Chunk, Source
 
 CACHED_BYTES = 512 << 10  # Columns are turned into rows so many at a time.
 
@@ -26,7 +26,7 @@ def _dtype(kind: Any) -> np.dtype[Any]:
 
 
 class ArrowSource(Source):
-    """Turns record batches into pieces. `y` and `weight` may be `ColumnNames`.
+    """Turns record batches into chunks. `y` and `weight` may be `ColumnNames`.
 
     The features are `columns`, or else all the others that are not in `index`.
     """
@@ -61,13 +61,13 @@ class ArrowSource(Source):
         features = self._features if inputs else self._features[:1]  # A batch needs some column.
         return list(dict.fromkeys([*features, *self._named[0], *self._named[1]]))
 
-    def _piece(self, batch: Any, first: int, inputs: bool) -> Piece:
+    def _chunk(self, batch: Any, first: int, inputs: bool) -> Chunk:
         labels = self._labels(slice(first, first + batch.num_rows))
         for i, names in enumerate(self._named):
             if columns := [_values(batch[name], self._is_csv) for name in names]:
                 labels[i] = columns[0] if len(columns) == 1 else np.column_stack(columns)
         X = self._matrix(batch.select(self._features)) if inputs else None
-        return Piece(self, first, X, *labels)
+        return Chunk(self, first, X, *labels)
 
     def _matrix(self, batch: Any) -> Any:
         kind = pa.from_numpy_dtype(self._dtype)
@@ -98,7 +98,7 @@ class StreamSource(ArrowSource):
         self._keep_labels(y, weight)
         self.n_rows, self.is_counted = 0, budget is not None
         if budget is not None:
-            self.n_rows = stream.store(self._columns(), self.piece_rows(budget), budget)
+            self.n_rows = stream.store(self._columns(), self.rows_per_chunk(budget), budget)
             self._check_rows(self.n_rows)
 
     def _check_rows(self, n_rows: int) -> None:
@@ -106,18 +106,20 @@ class StreamSource(ArrowSource):
             raise ValueError("X has 0 samples. If it is a reader, it can be read only once.")
         super()._check_rows(n_rows)
 
-    def pieces(self, budget: int, inputs: bool = True) -> Iterator[Piece]:
+    def chunks(self, budget: int, inputs: bool = True) -> Iterator[Chunk]:
         most = min((a.shape[0] for a in (self._y, self._weight) if np.ndim(a)), default=np.inf)
         first = 0
-        for batch in self._stream.batches(self._columns(inputs), self.piece_rows(budget), budget):
+        for batch in self._stream.batches(
+            self._columns(inputs), self.rows_per_chunk(budget), budget
+        ):
             if first + batch.num_rows <= most:  # Further rows are only counted, for the error.
-                yield self._piece(batch, first, inputs)
+                yield self._chunk(batch, first, inputs)
             first += batch.num_rows
         self._check_rows(first)
 
-    def prefetched(self, budget: int) -> Generator[Piece, None, None]:
+    def prefetched(self, budget: int) -> Generator[Chunk, None, None]:
         """What feeds the stream, such as a database cursor, may be bound to the calling thread."""
-        yield from super().prefetched(budget) if self.is_counted else self.pieces(budget)
+        yield from super().prefetched(budget) if self.is_counted else self.chunks(budget)
 
 
 def _values(column: Any, is_csv: bool) -> Any:

@@ -13,7 +13,7 @@ import pyarrow.parquet
 from ann_accel.data.arrow_index import pandas_index_columns
 from ann_accel.data.arrow_sources import ArrowSource, is_number
 from ann_accel.data.frames import named_in
-from ann_accel.data.sources import Piece
+from ann_accel.data.sources import Chunk
 
 BUFFER_BYTES = 64 << 10  # for each Parquet column
 # By default a scan runs far ahead of a slow consumer.
@@ -110,10 +110,10 @@ class DatasetSource(ArrowSource):
                     arrays.append(array.cast(self._schema.field(name).type))
                 yield pa.record_batch(arrays, columns)
 
-    def pieces(self, budget: int, inputs: bool = True) -> Iterator[Piece]:
+    def chunks(self, budget: int, inputs: bool = True) -> Iterator[Chunk]:
         columns = self._columns(inputs)
         for file, (start, end) in zip(self._files, pairwise(self._starts.tolist()), strict=True):
-            batches = self._batches(file, columns, self.piece_rows(budget))
+            batches = self._batches(file, columns, self.rows_per_chunk(budget))
             first = start
             while True:
                 with self._reading(file, first - start):
@@ -122,5 +122,5 @@ class DatasetSource(ArrowSource):
                             raise ValueError(f"it had {end - start} rows a moment ago.")
                         break
                 if batch.num_rows:
-                    yield self._piece(batch, first, inputs)
+                    yield self._chunk(batch, first, inputs)
                 first += batch.num_rows

@@ -55,7 +55,7 @@ def _object_classes(labels: set[Any], name: str) -> NDArray[Any]:
     return find_classes(numbers, name)
 
 
-def agreed_classes(known: Any, found: NDArray[Any], listed: Any, partial: bool) -> NDArray[Any]:
+def resolve_classes(known: Any, found: NDArray[Any], listed: Any, partial: bool) -> NDArray[Any]:
     """Return a model's classes, from those that it has, those in y and those in `classes=`."""
     if listed is not None:
         listed = find_classes(as_target_array(list(to_host(listed))), "classes")
@@ -73,7 +73,7 @@ def agreed_classes(known: Any, found: NDArray[Any], listed: Any, partial: bool) 
     return known
 
 
-def natural(y: Any) -> NDArray[Any]:
+def as_labels(y: Any) -> NDArray[Any]:
     """Return labels in the dtype that their classes have."""
     y = as_target_array(y, warn=False)
     if y.dtype == object and y.ndim == 1:

@@ -34,10 +34,10 @@ def usable() -> int:
     return int(min(psutil.virtual_memory().total, _container_limit()))
 
 
-def share() -> int:
+def data_limit() -> int:
     """Return what data may safely take."""
     return usable() // 4
 
 
 def budget(max_memory: float | None) -> int:
-    return int(max_memory or min(DEFAULT_BUDGET, share()))
+    return int(max_memory or min(DEFAULT_BUDGET, data_limit()))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ann_accel.data.collector import Collector
+from ann_accel.data.array_builder import ArrayBuilder
 
 CACHED_BYTES = 512 << 10  # Rows are packed and unpacked so many at a time.
 
@@ -34,9 +34,9 @@ class PackedRows:
             fields.append(("gaps", "uint8", (math.ceil(self.shape[1] / 8),)))
         self._record = np.dtype(fields)
         self._step = max(CACHED_BYTES // (self.shape[1] * self.dtype.itemsize), 1)
-        self._collector = Collector(n_rows, on_disk=True)
+        self._builder = ArrayBuilder(n_rows, on_disk=True)
 
-    def saves_room(self) -> bool:
+    def saves_space(self) -> bool:
         """Return whether the file is enough smaller than a plain one to be worth unpacking."""
         return self._record.itemsize <= 0.9 * self.shape[1] * self.dtype.itemsize
 
@@ -51,11 +51,11 @@ class PackedRows:
                 part = np.where(gaps, 0, part)
             for name, columns in self._columns.items():
                 records[name] = part[:, columns]
-            self._collector.add(records)
+            self._builder.add(records)
 
     def result(self) -> "PackedRows":
         """End the writing, and return this object for reading."""
-        self._records = self._collector.result()
+        self._records = self._builder.result()
         return self
 
     def take(self, rows: NDArray[Any], out: NDArray[Any]) -> NDArray[Any]:

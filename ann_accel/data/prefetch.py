@@ -8,7 +8,7 @@ from ann_accel.threads import ThreadPool
 T = TypeVar("T")
 
 
-def ahead(items: Iterable[T]) -> Generator[T, None, None]:
+def prefetch(items: Iterable[T]) -> Generator[T, None, None]:
     """Make each item on a thread while the one before it is in use."""
     iterator = iter(items)
     with ThreadPool(1, "ann_accel-reader") as reader:

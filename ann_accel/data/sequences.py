@@ -17,7 +17,7 @@ _FORMS = (
 )
 
 
-def is_block(X: Any) -> bool:
+def is_3d(X: Any) -> bool:
     """Tell a 3-D array from a list of sequences."""
     return len(getattr(X, "shape", ())) == 3
 
@@ -29,7 +29,7 @@ def _is_list(values: Any) -> bool:
 
 def as_sequences(X: Any, name: str, resident: bool) -> tuple[Any, Bounds, Any]:
     """Return the steps as `as_numbers` would, their bounds, and the first sequence as given."""
-    if is_block(X):
+    if is_3d(X):
         X = adopted(X) if resident else to_host(X)
         X = X if is_cupy(X) else np.asanyarray(X)
         if not X.size:
@@ -98,17 +98,17 @@ def has_steps(values: Any, bounds: Bounds) -> bool:
     if (lengths := _lengths(values)) is None:
         return False
     fits = lengths == np.diff(bounds).tolist() and max(lengths) > 1
-    return fits or len(set(lengths)) > 1 or is_block(values) or np.ndim(host_array(values)) > 2
+    return fits or len(set(lengths)) > 1 or is_3d(values) or np.ndim(host_array(values)) > 2
 
 
-def fits_both_readings(y: Any, bounds: Bounds) -> bool:
+def is_ambiguous_target(y: Any, bounds: Bounds) -> bool:
     """Tell whether y could hold one target for each step, or as many outputs for each sequence."""
     steps = np.diff(bounds)
     is_matrix = steps.min() == steps.max() > 1 and _lengths(y) == steps.tolist()
     return bool(is_matrix and np.ndim(host_array(y)) == 2)
 
 
-def joined(values: Any, bounds: Bounds, name: str) -> Any:
+def join_steps(values: Any, bounds: Bounds, name: str) -> Any:
     """Return values for each step of each sequence as one array, with a row for each step."""
     values = to_host(values)
     lengths = _lengths(values)
@@ -134,8 +134,8 @@ def joined(values: Any, bounds: Bounds, name: str) -> Any:
     return np.concatenate([np.asarray(host_array(item)) for item in values])
 
 
-def separated(values: Any, bounds: Bounds, as_block: bool) -> Any:
-    """Undo `joined`."""
+def split_steps(values: Any, bounds: Bounds, as_block: bool) -> Any:
+    """Undo `join_steps`."""
     if as_block:
         with own_device(values):
             return values.reshape(len(bounds) - 1, -1, *values.shape[1:])

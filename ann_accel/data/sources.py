@@ -11,17 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ann_accel.data import memory
-from ann_accel.data.collector import Collector
+from ann_accel.data.array_builder import ArrayBuilder
 from ann_accel.data.matrices import READABLE, RowError, float_dtype
-from ann_accel.data.prefetch import ahead
+from ann_accel.data.prefetch import prefetch
 from ann_accel.data.resident import host_array
 from ann_accel.data.targets import as_target_array
 
-PIECE_BYTES = 16 << 20  # Larger ones are no faster to check, convert or predict.
+CHUNK_BYTES = 16 << 20  # Larger ones are no faster to check, convert or predict.
 
 
 @dataclass(frozen=True)
-class Piece:
+class Chunk:
     """Consecutive rows of a source. An estimator takes it in the place of X."""
 
     source: "Source"
@@ -31,7 +31,7 @@ class Piece:
     weight: Any = None
 
     @contextmanager
-    def located(self) -> Iterator[None]:
+    def locating_errors(self) -> Iterator[None]:
         """Make errors about these rows name their place in the source."""
         try:
             yield
@@ -46,9 +46,9 @@ class Piece:
             raise ValueError(f"In {self.source.span(self.first, rows)}: {error}") from error
 
 
-def unwrapped(X: Any) -> tuple[Any, Any]:
-    """Return X's values, and for a piece, the object that has its columns' names."""
-    return (X.X, X.source.header) if isinstance(X, Piece) else (X, None)
+def values_and_header(X: Any) -> tuple[Any, Any]:
+    """Return X's values, and for a chunk, the object that has its columns' names."""
+    return (X.X, X.source.header) if isinstance(X, Chunk) else (X, None)
 
 
 class Source:
@@ -57,10 +57,10 @@ class Source:
     n_rows: int
     is_counted = True  # Otherwise `n_rows` is not known, and the rows can be read only once.
     row_bytes: int
-    column_dtypes: list[np.dtype[Any]]  # as they are stored, which may be narrower than a piece
+    column_dtypes: list[np.dtype[Any]]  # as they are stored, which may be narrower than a chunk
     header: Any  # a stand-in for X that has its columns, with their names if there are any
     array: Any = None  # X, if any rows can be sliced from it
-    granule: float = math.inf  # the rows that its storage decodes at once
+    storage_chunk_rows: float = math.inf  # the rows that its storage decodes at once
 
     def __init__(self, y: Any, weight: Any) -> None:
         self._keep_labels(y, weight)
@@ -83,51 +83,57 @@ class Source:
         if not n_rows:
             raise ValueError("X has 0 samples.")
 
-    def pieces(self, budget: int, inputs: bool = True) -> Iterator[Piece]:
-        """Read all the rows in order. Without `inputs`, the pieces' X is None."""
-        size = self.piece_rows(budget)
+    def chunks(self, budget: int, inputs: bool = True) -> Iterator[Chunk]:
+        """Read all the rows in order. Without `inputs`, the chunks' X is None."""
+        size = self.rows_per_chunk(budget)
         for first in range(0, self.n_rows, size):
             rows = slice(first, min(first + size, self.n_rows))
             X = read(self.array, rows) if inputs else None
-            yield Piece(self, first, X, *self._labels(rows))
+            yield Chunk(self, first, X, *self._labels(rows))
 
-    def prefetched(self, budget: int) -> Generator[Piece, None, None]:
-        """Read all the rows in order, each piece while the one before it is in use."""
-        return ahead(self.pieces(budget))
+    def prefetched(self, budget: int) -> Generator[Chunk, None, None]:
+        """Read all the rows in order, each chunk while the one before it is in use."""
+        return prefetch(self.chunks(budget))
 
-    def piece_rows(self, budget: int) -> int:
-        """A piece may be held several times over, and at twice its width."""
-        rows = max(min(PIECE_BYTES, budget // 16) // (self.row_bytes + 16), 1)
-        whole = self.granule * self.row_bytes <= budget // 4  # Part of a chunk costs as much.
-        return int(max(rows // self.granule, 1) * self.granule) if whole else rows
+    def rows_per_chunk(self, budget: int) -> int:
+        """A chunk may be held several times over, and at twice its width."""
+        rows = max(min(CHUNK_BYTES, budget // 16) // (self.row_bytes + 16), 1)
+        whole = (
+            self.storage_chunk_rows * self.row_bytes <= budget // 4
+        )  # Part of a chunk costs as much.
+        return (
+            int(max(rows // self.storage_chunk_rows, 1) * self.storage_chunk_rows)
+            if whole
+            else rows
+        )
 
     def _labels(self, rows: slice) -> list[Any]:
         parts = {"y": self._y, "sample_weight": self._weight}
         return [read(a, rows, name) if np.ndim(a) else a for name, a in parts.items()]
 
-    def whole(self, budget: int, narrow: bool = False) -> Piece:
+    def whole(self, budget: int, narrow: bool = False) -> Chunk:
         """Return all rows, with X mapped from a file unless it is small, and the rest in memory.
 
         With `narrow`, a file of whole numbers keeps their dtype, unless some are missing.
         """
         if isinstance(self.array, np.ndarray) and self.array.dtype in READABLE:
-            return Piece(self, 0, self.array, *self._labels(slice(0, self.n_rows)))
+            return Chunk(self, 0, self.array, *self._labels(slice(0, self.n_rows)))
         on_disk = self.n_rows * self.row_bytes > budget // 2
         own = np.result_type(*set(self.column_dtypes)) if narrow and on_disk else np.dtype(float)
         narrow = own.kind in "biu" and own.itemsize < 8
-        X = Collector(self.n_rows, on_disk)
+        X = ArrayBuilder(self.n_rows, on_disk)
         ys, weights = [], []
-        for piece in self.pieces(budget):
-            if narrow and np.isnan(piece.X).any():
+        for chunk in self.chunks(budget):
+            if narrow and np.isnan(chunk.X).any():
                 del X
                 return self.whole(budget)
-            odd = piece.X.dtype.kind in "fiu" and piece.X.dtype not in READABLE
-            dtype = own if narrow else float_dtype(piece.X.dtype) if odd else piece.X.dtype
-            X.add(piece.X.astype(dtype, copy=False))
-            ys.append(piece.y)
-            weights.append(piece.weight)
+            odd = chunk.X.dtype.kind in "fiu" and chunk.X.dtype not in READABLE
+            dtype = own if narrow else float_dtype(chunk.X.dtype) if odd else chunk.X.dtype
+            X.add(chunk.X.astype(dtype, copy=False))
+            ys.append(chunk.y)
+            weights.append(chunk.weight)
         y, weight = _joined(ys), _joined(weights)
-        return Piece(self, 0, X.result(), y, weight)
+        return Chunk(self, 0, X.result(), y, weight)
 
     def file_of(self, row: int) -> str:
         """Return words that follow a row's number, and name the file that holds it."""
@@ -138,7 +144,7 @@ class Source:
 
 
 def _joined(parts: list[Any]) -> Any:
-    """None, or a single number, is the same in every piece."""
+    """None, or a single number, is the same in every chunk."""
     return np.concatenate(parts) if np.ndim(parts[0]) else parts[0]
 
 
@@ -147,7 +153,7 @@ class ArraySource(Source):
         self.array, self.n_rows = X, X.shape[0]
         self.row_bytes = math.prod(X.shape[1:]) * X.dtype.itemsize
         self.column_dtypes = [X.dtype] * X.shape[-1]
-        self.granule = (getattr(X, "chunks", None) or [1])[0]
+        self.storage_chunk_rows = (getattr(X, "chunks", None) or [1])[0]
         self.header = np.empty((1, X.shape[-1]))
         super().__init__(y, weight)
         check_mapping(X, "X")
@@ -159,7 +165,7 @@ def is_on_disk(array: Any) -> bool:
     return type(array).__module__.partition(".")[0] in ("h5py", "zarr") and hasattr(array, "shape")
 
 
-def by_rows(X: Any, max_memory: float | None) -> Any:
+def as_row_major(X: Any, max_memory: float | None) -> Any:
     """Copy a column-major array, as most data frames give, if it is in memory and there is room.
 
     Otherwise each number of a shuffled row would miss the cache.

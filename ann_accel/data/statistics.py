@@ -17,19 +17,21 @@ MEDIAN_NUMBERS = 1 << 22  # that are read at once; several columns share a cache
 ROUNDING = 1e-13  # A spread below this share of the mean is only the arithmetic's.
 
 
-class Moments(NamedTuple):
+class ColumnStats(NamedTuple):
     weight: Floats  # of the values that are present
     mean: Floats
     squares: Floats  # the weighted sum of squared deviations
 
-    def merged(self, other: "Moments") -> "Moments":
+    def merged(self, other: "ColumnStats") -> "ColumnStats":
         weight, gap = self.weight + other.weight, other.mean - self.mean
         share = _ratio(other.weight, weight)
         squares = self.squares + other.squares + gap * (gap * self.weight * share)
-        return Moments(weight, self.mean + gap * share, squares)
+        return ColumnStats(weight, self.mean + gap * share, squares)
 
-    def filled(self, values: Floats, total_weight: float) -> "Moments":
-        return self.merged(Moments(np.maximum(total_weight - self.weight, 0), values, 0 * values))
+    def filled(self, values: Floats, total_weight: float) -> "ColumnStats":
+        return self.merged(
+            ColumnStats(np.maximum(total_weight - self.weight, 0), values, 0 * values)
+        )
 
     def scale(self) -> Floats:
         """Return the standard deviation, or one for a constant column."""
@@ -43,16 +45,16 @@ def _ratio(a: Floats, b: Floats) -> Floats:
     return a / np.where(b > 0, b, np.inf)
 
 
-def moments(X: Any, rows: Rows, weight: Floats) -> Moments:
+def column_stats(X: Any, rows: Rows, weight: Floats) -> ColumnStats:
     """`weight` has an entry for each of `rows`."""
     if scipy.sparse.issparse(X):
-        return _sparse_moments(X[rows], weight)
+        return _sparse_stats(X[rows], weight)
     size = max(CHUNK_NUMBERS // X.shape[1], 16)
     parts = (slice(first, first + size) for first in range(0, len(rows), size))
-    return reduce(Moments.merged, (_dense_moments(take(X, rows[p]), weight[p]) for p in parts))
+    return reduce(ColumnStats.merged, (_dense_stats(take(X, rows[p]), weight[p]) for p in parts))
 
 
-def _dense_moments(block: Any, weight: Floats) -> Moments:
+def _dense_stats(block: Any, weight: Floats) -> ColumnStats:
     values = to_host(block).astype(np.float64)
     gaps = np.isnan(values)
     total = np.full(values.shape[1], weight.sum())
@@ -62,10 +64,10 @@ def _dense_moments(block: Any, weight: Floats) -> Moments:
     mean = _ratio(np.einsum("i,ij", weight, values), total)  # BLAS would leave threads spinning.
     values -= mean
     values[gaps] = 0.0
-    return Moments(total, mean, np.einsum("i,ij", weight, values * values))
+    return ColumnStats(total, mean, np.einsum("i,ij", weight, values * values))
 
 
-def _sparse_moments(X: Any, weight: Floats) -> Moments:
+def _sparse_stats(X: Any, weight: Floats) -> ColumnStats:
     X.sum_duplicates()
     each = weight.repeat(np.diff(X.indptr))
     known = ~np.isnan(X.data)
@@ -75,10 +77,10 @@ def _sparse_moments(X: Any, weight: Floats) -> Moments:
 
     stored = by_column(each)
     mean = _ratio(by_column(each * X.data), stored)
-    entries = Moments(stored, mean, by_column(each * (X.data - mean[X.indices]) ** 2))
+    entries = ColumnStats(stored, mean, by_column(each * (X.data - mean[X.indices]) ** 2))
     full = np.bincount(X.indices, minlength=X.shape[1]) == X.shape[0]
     zeros = np.where(full, 0.0, weight.sum() - np.bincount(X.indices, each, X.shape[1]))
-    return entries.merged(Moments(zeros, 0 * mean, 0 * mean))
+    return entries.merged(ColumnStats(zeros, 0 * mean, 0 * mean))
 
 
 def medians(X: Any, rows: Rows, weight: Floats) -> Floats:

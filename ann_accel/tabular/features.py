@@ -18,9 +18,9 @@ from ann_accel.core.inputs import Expansion, expanded
 from ann_accel.data import statistics
 from ann_accel.forking import cached_property
 from ann_accel.tabular.categories import UNSEEN
-from ann_accel.tabular.folds import dealt
+from ann_accel.tabular.folds import assign_folds
 from ann_accel.tabular.recipe import FEW_CATEGORIES, Recipe, fewest_kept
-from ann_accel.tabular.schema import Readings, Schema, Stored
+from ann_accel.tabular.schema import ParsedTable, Schema, Stored
 
 Floats = NDArray[np.float64]
 
@@ -68,7 +68,7 @@ class Features(Stored):
     tolerances: list[tuple[float, float]] = field(default_factory=list)
 
     def matrix(
-        self, readings: Readings, dtype: Any, means: list[Floats] | None = None
+        self, readings: ParsedTable, dtype: Any, means: list[Floats] | None = None
     ) -> NDArray[Any]:
         numbers = readings.numbers
         gaps = np.isnan(numbers)
@@ -86,7 +86,7 @@ class Features(Stored):
         matrix = np.concatenate([scaled, gaps[:, self.gappy], coded, *means], axis=1, dtype=dtype)
         return matrix if matrix.shape[1] else np.zeros((len(matrix), 1), dtype)
 
-    def _looked_up(self, readings: Readings) -> Iterator[Floats]:
+    def _looked_up(self, readings: ParsedTable) -> Iterator[Floats]:
         for column, (edges, rows), table in zip(
             self.averaged, self._spans, self.means, strict=True
         ):
@@ -123,7 +123,7 @@ def _tolerance(values: Floats) -> tuple[float, float]:
     return ROUNDING, SPACING * spacing
 
 
-def _keys(readings: Readings, column: int) -> NDArray[Any]:
+def _keys(readings: ParsedTable, column: int) -> NDArray[Any]:
     n = readings.numbers.shape[1]
     return readings.numbers[:, column] if column < n else readings.codes[:, column - n]
 
@@ -143,7 +143,7 @@ def _histogram(column: NDArray[Any], weight: Floats) -> tuple[Any, Any]:
 
 
 def learn(
-    readings: Readings,
+    readings: ParsedTable,
     schema: Schema,
     targets: Any,
     weight: Floats,
@@ -175,7 +175,7 @@ def learn(
 
     many = [n_numbers + j for j, size in enumerate(sizes) if size > FEW_CATEGORIES]
     own_draws = np.random.RandomState(random.randint(2**31 - 1))
-    means = _Means(targets, weight, dealt(sources, None, MEAN_FOLDS, own_draws), sources)
+    means = _Means(targets, weight, assign_folds(sources, None, MEAN_FOLDS, own_draws), sources)
     candidates = [*repeated, *many] if recipe.takes_means else []
     is_original = sources == np.arange(n_rows)
     fewest = fewest_kept(int(is_original.sum()))
@@ -226,7 +226,7 @@ class _Means:
     def __init__(
         self, targets: Any, weight: Floats, folds: NDArray[np.int64], sources: NDArray[np.int64]
     ) -> None:
-        moments = statistics.moments(targets, np.arange(len(weight)), weight)
+        moments = statistics.column_stats(targets, np.arange(len(weight)), weight)
         self._targets = (targets - moments.mean) / moments.scale()
         self._weight = weight[:, None]
         self._copies = np.bincount(sources)[sources, None]

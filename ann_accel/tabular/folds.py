@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ann_accel.tabular.schema import Readings
+from ann_accel.tabular.schema import ParsedTable
 
 Rows = NDArray[np.int64]
 Marks = NDArray[np.uint64]
@@ -23,7 +23,7 @@ ROOM = 0.25  # of a class's rows must differ by chance, or the columns have too 
 SAMPLED_ROWS, MOST_SHUFFLED = 2048, 12  # These bound the work of comparing with chance.
 
 
-def originals(readings: Readings, y: Any) -> Rows:
+def duplicate_groups(readings: ParsedTable, y: Any) -> Rows:
     """Return for each row the first of which it is a copy, as from oversampling, or itself.
 
     Rows that are equal only because the columns have few values are separate observations.
@@ -43,17 +43,17 @@ def _hashed(marks: Marks, columns: Any) -> Marks:
     return marks
 
 
-def distinct_rows(readings: Readings) -> Rows:
+def distinct_rows(readings: ParsedTable) -> Rows:
     """Return the first row with each combination of features."""
     return np.unique(_inputs(readings), return_index=True)[1]
 
 
-def _inputs(readings: Readings) -> Marks:
+def _inputs(readings: ParsedTable) -> Marks:
     columns = (*readings.numbers.T, *readings.codes.T)
     return _hashed(np.zeros(len(readings.codes), np.uint64), columns)
 
 
-def _are_copies(readings: Readings, y: Any, inputs: Marks, firsts: Rows, counts: Rows) -> bool:
+def _are_copies(readings: ParsedTable, y: Any, inputs: Marks, firsts: Rows, counts: Rows) -> bool:
     """Return whether equal rows are copies.
 
     `inputs` has a hash of each row's features, `firsts` lists the distinct rows, and `counts` says
@@ -106,7 +106,7 @@ def _have_own_targets(y: Any, counts: Rows) -> bool:
     return bool(is_own and np.count_nonzero(repeats) >= FEWEST_REPEATED)
 
 
-def _log_matches(readings: Readings, firsts: Rows) -> float:
+def _log_matches(readings: ParsedTable, firsts: Rows) -> float:
     """Return the logarithm of how many matches a row would find if the columns were independent."""
     columns = [*readings.numbers.T, *(c for c in readings.codes.T if not _is_name(c[firsts]))]
     return float(np.log(len(readings.codes)) + sum(np.log(_chance(column)) for column in columns))
@@ -117,7 +117,7 @@ def _is_name(column: NDArray[Any]) -> bool:
     return 2 * len(np.unique(column)) > len(column)
 
 
-def _distinct_by_chance(readings: Readings, classes: Rows, firsts: Rows) -> Rows:
+def _distinct_by_chance(readings: ParsedTable, classes: Rows, firsts: Rows) -> Rows:
     """Return each class's number of distinct rows, once each column is shuffled within classes."""
     random = np.random.default_rng(0)
     columns = _free_columns(readings, firsts)
@@ -129,7 +129,7 @@ def _distinct_by_chance(readings: Readings, classes: Rows, firsts: Rows) -> Rows
     return np.array(counts)
 
 
-def _free_columns(readings: Readings, firsts: Rows) -> list[NDArray[Any]]:
+def _free_columns(readings: ParsedTable, firsts: Rows) -> list[NDArray[Any]]:
     """Return columns that are not names, and that no other fixes as a town fixes its country."""
     sample = firsts[:: max(len(firsts) // SAMPLED_ROWS, 1)]
 
@@ -151,7 +151,7 @@ def _chance(column: NDArray[Any]) -> float:
     return float(((np.unique(column, return_counts=True)[1] / len(column)) ** 2).sum())
 
 
-def dealt(sources: Rows, strata: Any, count: int, random: np.random.RandomState) -> Rows:
+def assign_folds(sources: Rows, strata: Any, count: int, random: np.random.RandomState) -> Rows:
     """Return each row's fold, class by class. Copies follow their original, given in `sources`.
 
     The only row of a class is in no fold.

@@ -22,7 +22,13 @@ from ann_accel.data.number_text import (
     quantity,
 )
 from ann_accel.data.tables import FEW_ROWS, Distinct, Floats, as_number
-from ann_accel.tabular.strays import FEWEST_VALUES, STRAY_SHARE, Parsed, are_many, is_promising
+from ann_accel.tabular.invalid_values import (
+    FEWEST_VALUES,
+    STRAY_SHARE,
+    Parsed,
+    are_many,
+    is_promising,
+)
 
 PADDED_SHARE = 0.01  # of rows with a leading zero, beyond which they are not typing mistakes
 CODE_WIDTH = 4  # Whole numbers that all have one width of at least this may be postcodes.

@@ -12,8 +12,8 @@ from ann_accel.data.tables import FEW_ROWS, Column, Distinct, Floats, Table, as_
 from ann_accel.tabular import numbers, times
 from ann_accel.tabular.categories import MISSING, UNSEEN
 from ann_accel.tabular.columns import CALENDAR_PARTS, calendar
-from ann_accel.tabular.schema import NAMED_VALUES, Readings, Schema, joined
-from ann_accel.tabular.strays import Parsed, is_placeholder
+from ann_accel.tabular.invalid_values import Parsed, is_placeholder
+from ann_accel.tabular.schema import NAMED_VALUES, ParsedTable, Schema, joined
 
 SIGMAS = 3.0  # by which unknown categories must outnumber training's rare ones, for a warning
 
@@ -25,7 +25,7 @@ class Reader:
         self._schema, self._table, self._owner = schema, table, owner
         self.notes: list[str] = []
 
-    def read(self) -> Readings:
+    def read(self) -> ParsedTable:
         schema, places = self._schema, self._places()
         values = self._all_numbers([places[index] for index in schema.numeric])
         for i, index in enumerate(schema.temporal):
@@ -207,7 +207,7 @@ class Reader:
                 f"Values far outside the training range count as its ends, in column {labels}."
             )
 
-    def _note_empty_columns(self, readings: Readings, codes: list[Any]) -> None:
+    def _note_empty_columns(self, readings: ParsedTable, codes: list[Any]) -> None:
         """Only the columns whose first row is missing need a closer look."""
         schema, values = self._schema, readings.numbers
         gaps = np.isnan(values[0]).nonzero()[0].tolist()

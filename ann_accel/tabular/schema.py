@@ -22,16 +22,16 @@ NAMED_VALUES = 3  # in a warning
 SENTINEL_WIDTHS = 10.0
 
 
-class Readings(NamedTuple):
+class ParsedTable(NamedTuple):
     numbers: NDArray[np.float64]  # a column for each number, then for each part of each time
     codes: NDArray[np.int32]  # a column for each categorical column
 
-    def subset(self, rows: Any) -> "Readings":
-        return Readings(self.numbers[rows], self.codes[rows])
+    def subset(self, rows: Any) -> "ParsedTable":
+        return ParsedTable(self.numbers[rows], self.codes[rows])
 
 
-def joined(numbers: list[Any], codes: list[Any], n_rows: int) -> Readings:
-    return Readings(
+def joined(numbers: list[Any], codes: list[Any], n_rows: int) -> ParsedTable:
+    return ParsedTable(
         numbers=np.column_stack([np.empty((n_rows, 0)), *numbers]),
         codes=np.array(codes, np.int32).reshape(len(codes), n_rows).T,
     )

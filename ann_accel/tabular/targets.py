@@ -14,7 +14,7 @@ from ann_accel.data.tables import Column, Distinct, Table
 from ann_accel.data.targets import as_target_array, as_weights
 from ann_accel.data.zarr_chunks import warn_of_absent_chunks
 from ann_accel.tabular import numbers
-from ann_accel.tabular.strays import STRAY_SHARE, Parsed
+from ann_accel.tabular.invalid_values import STRAY_SHARE, Parsed
 
 Notation = dict[str, Any]
 
@@ -43,7 +43,7 @@ def _named_columns(table: Table, value: Any, role: str) -> list[Any]:
     return found
 
 
-def separated(
+def split_table(
     X: Any, y: Any, weight: Any, is_label: Callable[[str], bool], name: str = "X"
 ) -> tuple[Table, Any, Any, list[Any]]:
     """Return the table, y and the weights as values, and the columns that they were taken from.

@@ -20,7 +20,7 @@ from ann_accel.data.time_text import (
     Stamp,
     stamp,
 )
-from ann_accel.tabular.strays import FEW_WORDS, Parsed, is_promising
+from ann_accel.tabular.invalid_values import FEW_WORDS, Parsed, is_promising
 
 FIRST_YEAR = 1969  # Years of two digits count from here in POSIX.
 EARLIEST_FIRST_YEAR, YEARS_BEFORE = 1901, 10

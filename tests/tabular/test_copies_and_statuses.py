@@ -9,10 +9,10 @@ from numpy.testing import assert_array_equal
 from ann_accel.data.tables import Table
 from ann_accel.tabular import features
 from ann_accel.tabular.categories import UNSEEN
-from ann_accel.tabular.folds import originals
+from ann_accel.tabular.folds import duplicate_groups
 from ann_accel.tabular.reader import Reader
 from ann_accel.tabular.recipe import Recipe
-from ann_accel.tabular.survey import Survey
+from ann_accel.tabular.schema_builder import SchemaBuilder
 
 N = 800
 ADDRESSES = [f"user{i}@example.org" for i in range(N)]
@@ -30,11 +30,11 @@ def answers(random, width, levels, n=N):
 
 
 def surveyed(X, listed=()):
-    return Survey(Table(X), listed, slice(None))
+    return SchemaBuilder(Table(X), listed, slice(None))
 
 
 def sources(X, y):
-    return originals(surveyed(X).readings, np.asarray(y)[:, None])
+    return duplicate_groups(surveyed(X).readings, np.asarray(y)[:, None])
 
 
 @pytest.mark.parametrize(
@@ -90,25 +90,25 @@ def test_many_sales_of_each_described_product_are_not_copies(random):
 
 def test_copies_do_not_make_the_means_of_noise_look_real(random):
     rows = np.tile(np.arange(300), 10)
-    survey = surveyed(answers(random, 2, 40, 300).iloc[rows])
+    builder = surveyed(answers(random, 2, 40, 300).iloc[rows])
     y, weight, draws = random.normal(size=(300, 20))[rows], np.ones(3000), np.random.RandomState(0)
-    learned, _ = features.learn(survey.readings, survey.schema, y, weight, rows, Recipe(), draws)
+    learned, _ = features.learn(builder.parsed, builder.schema, y, weight, rows, Recipe(), draws)
     assert sum(table.shape[1] - 1 for table in learned.means) <= 2  # of 40, by chance
 
 
 @pytest.mark.parametrize("width", [0, 1, 3])
 def test_an_address_is_not_kept_for_rows_that_only_repeat(random, width):
     X = answers(random, width, 6).assign(address=ADDRESSES).iloc[random.integers(N, size=6 * N)]
-    survey = surveyed(X)
-    survey.forget_rare_categories(np.arange(len(X)))
-    assert "example.org" not in str(survey.schema.categories)
-    assert "fewer than 5 distinct rows" in survey.notes[0]
+    builder = surveyed(X)
+    builder.forget_rare_categories(np.arange(len(X)))
+    assert "example.org" not in str(builder.schema.categories)
+    assert "fewer than 5 distinct rows" in builder.notes[0]
 
 
 def test_the_address_of_many_distinct_rows_is_kept():
-    survey = surveyed(pd.DataFrame({"address": ADDRESSES[:20] * 10, "amount": range(200)}))
-    survey.forget_rare_categories(np.arange(200))
-    assert survey.schema.categories == [sorted(ADDRESSES[:20])]
+    builder = surveyed(pd.DataFrame({"address": ADDRESSES[:20] * 10, "amount": range(200)}))
+    builder.forget_rare_categories(np.arange(200))
+    assert builder.schema.categories == [sorted(ADDRESSES[:20])]
 
 
 STATUSES = {
@@ -123,9 +123,9 @@ STATUSES = {
 
 @pytest.mark.parametrize("case", STATUSES)
 def test_common_statuses_stay_apart(case):
-    survey = surveyed(pd.DataFrame({"c": STATUSES[case] * 8}))
-    assert survey.schema.kinds() == {"c": "category"}
-    assert survey.schema.categories == [sorted(filter(None, STATUSES[case]))]
+    builder = surveyed(pd.DataFrame({"c": STATUSES[case] * 8}))
+    assert builder.schema.kinds() == {"c": "category"}
+    assert builder.schema.categories == [sorted(filter(None, STATUSES[case]))]
 
 
 @pytest.mark.parametrize(
@@ -146,9 +146,9 @@ def test_a_categorical_type_whose_text_hardly_repeats_is_read(convert, kind):
     days = pd.date_range("2020-01-01", periods=100).strftime("%d/%m/%Y")
     plain = pd.DataFrame({"c": days if kind == "time" else [f"{i},000.5" for i in range(1, 101)]})
     X, expected = convert(plain.astype("category")), surveyed(plain).readings.numbers
-    survey = surveyed(X)
-    assert survey.schema.kinds() == {"c": kind}
-    assert_array_equal(Reader(survey.schema, Table(X), "the model").read().numbers, expected)
+    builder = surveyed(X)
+    assert builder.schema.kinds() == {"c": kind}
+    assert_array_equal(Reader(builder.schema, Table(X), "the model").read().numbers, expected)
     assert surveyed(X, [0]).schema.kinds() == {"c": "category"}
     repeated = pd.concat([plain] * 5).astype("category")
     assert surveyed(repeated).schema.kinds() == {"c": "category"}
@@ -174,9 +174,9 @@ def test_a_sentinel_does_not_widen_the_margin_of_the_range(usual, sentinel, far)
 @pytest.mark.parametrize(("first", "later"), ["df", "fd", "qf", "fq"])
 def test_large_codes_keep_their_category_in_float32(random, first, later):
     codes = random.integers(10**8, 10**9, size=(50, 1))
-    survey = surveyed(codes.astype(first), [0])
-    reader = Reader(survey.schema, Table(codes.astype(later)), "the model")
-    assert_array_equal(reader.read().codes, survey.readings.codes)
+    builder = surveyed(codes.astype(first), [0])
+    reader = Reader(builder.schema, Table(codes.astype(later)), "the model")
+    assert_array_equal(reader.read().codes, builder.parsed.codes)
 
 
 def test_a_large_code_does_not_get_a_neighbours_category():

@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import ann_accel
 from ann_accel import TabularClassifier, TabularRegressor
 from ann_accel.data.tables import Table
-from ann_accel.tabular.folds import originals
-from ann_accel.tabular.survey import Survey
+from ann_accel.tabular.folds import duplicate_groups
+from ann_accel.tabular.schema_builder import SchemaBuilder
 
 QUICK = {"n_ensemble": 1, "max_iter": 4, "hidden_layer_sizes": 8, "random_state": 0}
 HERE = Path(__file__).parent
@@ -58,7 +58,7 @@ def test_values_that_differ_by_rounding_in_training_are_one_value():
 
 
 def sources(X, y):
-    return originals(Survey(Table(X), [], slice(None)).readings, y[:, None])
+    return duplicate_groups(SchemaBuilder(Table(X), [], slice(None)).readings, y[:, None])
 
 
 @pytest.mark.parametrize("kind", ["answers", "an address and one answer", "numeric targets"])

@@ -14,7 +14,7 @@ import ann_accel
 from ann_accel import TabularRegressor
 from ann_accel.data.tables import Table
 from ann_accel.tabular.reader import Reader
-from ann_accel.tabular.survey import Survey
+from ann_accel.tabular.schema_builder import SchemaBuilder
 
 random, N = np.random.default_rng(0), 240
 QUICK = {"n_ensemble": 1, "max_iter": 3, "hidden_layer_sizes": 8, "random_state": 0}
@@ -111,11 +111,11 @@ frame = LIBRARIES["pandas"]
 
 
 def surveyed(X):
-    return Survey(Table(X), [], slice(None))
+    return SchemaBuilder(Table(X), [], slice(None))
 
 
-def read(survey, X):
-    reader = Reader(survey.schema, Table(X), "the model")
+def read(builder, X):
+    reader = Reader(builder.schema, Table(X), "the model")
     return reader.read().numbers, reader.notes
 
 
@@ -123,28 +123,28 @@ def read(survey, X):
 @pytest.mark.parametrize("case", SPELLINGS)
 def test_a_spelled_column_is_read_as_the_clean_one(case, library):
     clean, X = frame(SPELLINGS[case][0]), LIBRARIES[library](SPELLINGS[case][1])
-    expected, survey = surveyed(clean).readings.numbers, surveyed(X)
-    assert_array_equal(survey.readings.numbers, expected)
-    assert survey.notes == []
+    expected, builder = surveyed(clean).readings.numbers, surveyed(X)
+    assert_array_equal(builder.parsed.numbers, expected)
+    assert builder.notes == []
     for later in (X, clean):
-        assert_array_equal(read(survey, later)[0], expected)
-        assert read(survey, later)[1] == []
-    rows = [read(survey, X[i : i + 1])[0][0] for i in range(31)]
+        assert_array_equal(read(builder, later)[0], expected)
+        assert read(builder, later)[1] == []
+    rows = [read(builder, X[i : i + 1])[0][0] for i in range(31)]
     assert_array_equal(rows, expected[:31])
 
 
 @pytest.mark.parametrize("case", SPELLINGS)
 def test_a_model_of_the_clean_column_reads_the_spelled_one(case):
     clean, spelled = SPELLINGS[case]
-    survey = surveyed(frame(clean))
-    assert_array_equal(read(survey, frame(spelled))[0], survey.readings.numbers)
+    builder = surveyed(frame(clean))
+    assert_array_equal(read(builder, frame(spelled))[0], builder.parsed.numbers)
 
 
 @pytest.mark.parametrize("case", ["1.234,50", "1234,50", "a few like 1.030", "%d/%m/%Y"])
 def test_a_model_of_the_spelled_column_reads_clean_text(case):
     clean, spelled = SPELLINGS[case]
-    survey = surveyed(frame(spelled))
-    assert_array_equal(read(survey, frame(clean).astype(str))[0], survey.readings.numbers)
+    builder = surveyed(frame(spelled))
+    assert_array_equal(read(builder, frame(clean).astype(str))[0], builder.parsed.numbers)
 
 
 @pytest.mark.parametrize("case", ["1.234,50 €", "%d/%m/%y", "CET and CEST"])
@@ -189,13 +189,13 @@ def test_a_minority_of_strays_are_gaps(case):
     is_stray = np.arange(N) % every == 1
     X = frame(np.where(is_stray, np.resize(words, N), spelled))
     expected = surveyed(frame(clean).mask(is_stray[:, None])).readings
-    survey = surveyed(X)
-    assert_array_equal(survey.readings.numbers, expected.numbers)
-    assert survey.readings.codes.size == 0
-    (note,) = survey.notes
+    builder = surveyed(X)
+    assert_array_equal(builder.parsed.numbers, expected.numbers)
+    assert builder.parsed.codes.size == 0
+    (note,) = builder.notes
     assert "Column 'c'" in note
     assert f"count as missing, in {is_stray.sum()} of" in note
-    assert_array_equal([read(survey, X[i : i + 1])[0][0] for i in range(N)], expected.numbers)
+    assert_array_equal([read(builder, X[i : i + 1])[0][0] for i in range(N)], expected.numbers)
     values, notes = read(surveyed(frame(clean)), X)
     assert_array_equal(values, expected.numbers)
     assert "count as missing" in notes[0]
@@ -211,8 +211,8 @@ def test_thousands_that_a_csv_parser_took_for_decimals_are_named():
 def test_one_leading_zero_is_a_slip():
     values = np.arange(N) % 90 + 10.0
     values[0] = 5
-    survey = surveyed(frame([f"{v:02.0f}" for v in values]))
-    assert_array_equal(survey.readings.numbers[:, 0], values)
+    builder = surveyed(frame([f"{v:02.0f}" for v in values]))
+    assert_array_equal(builder.parsed.numbers[:, 0], values)
 
 
 def test_common_words_among_numbers_stay_apart():
@@ -250,9 +250,9 @@ CATEGORIES = {
 
 @pytest.mark.parametrize("case", CATEGORIES)
 def test_real_categories_stay_categories(case):
-    survey = surveyed(frame(CATEGORIES[case] * 8))
-    assert survey.schema.kinds() == {"c": "category"}
-    assert (survey.schema.categories, survey.notes) == ([sorted(CATEGORIES[case])], [])
+    builder = surveyed(frame(CATEGORIES[case] * 8))
+    assert builder.schema.kinds() == {"c": "category"}
+    assert (builder.schema.categories, builder.notes) == ([sorted(CATEGORIES[case])], [])
 
 
 EARLY = DAYS[DAYS.day <= 12]
@@ -270,12 +270,12 @@ EARLY = DAYS[DAYS.day <= 12]
     ],
 )
 def test_a_doubtful_reading_is_named_and_kept(clean, spelled, cause):
-    survey = surveyed(frame(spelled))
-    (note,) = survey.notes
+    builder = surveyed(frame(spelled))
+    (note,) = builder.notes
     assert note.startswith("Column 'c'")
     assert cause in note
-    assert_array_equal(survey.readings.numbers, surveyed(frame(clean)).readings.numbers)
-    assert_array_equal(read(survey, frame(spelled[:1]))[0], survey.readings.numbers[:1])
+    assert_array_equal(builder.parsed.numbers, surveyed(frame(clean)).readings.numbers)
+    assert_array_equal(read(builder, frame(spelled[:1]))[0], builder.parsed.numbers[:1])
 
 
 @pytest.mark.parametrize(
@@ -295,16 +295,16 @@ def test_a_later_column_in_another_notation_is_refused(first, later, cause):
 
 def test_utc_text_and_times_without_a_zone_agree_with_a_warning():
     for first, later in ((SPELLINGS["UTC"][1], TIMES), (TIMES, SPELLINGS["UTC"][1])):
-        survey = surveyed(frame(first))
-        values, (note,) = read(survey, frame(later))
-        assert_array_equal(values, survey.readings.numbers)
+        builder = surveyed(frame(first))
+        values, (note,) = read(builder, frame(later))
+        assert_array_equal(values, builder.parsed.numbers)
         assert "taken as UTC" in note
 
 
 def test_percentages_follow_the_scale_of_the_training_column():
-    survey, spelled = surveyed(frame(SHARES / 100)), SPELLINGS["12.5%"][1]
-    assert_allclose(read(survey, frame(spelled))[0], survey.readings.numbers)
-    assert_allclose(read(survey, frame(["0.5%"]))[0], 0.005)
+    builder, spelled = surveyed(frame(SHARES / 100)), SPELLINGS["12.5%"][1]
+    assert_allclose(read(builder, frame(spelled))[0], builder.parsed.numbers)
+    assert_allclose(read(builder, frame(["0.5%"]))[0], 0.005)
     assert "multiply it by 100" in read(surveyed(frame(spelled)), frame(SHARES / 100))[1][0]
 
 
@@ -330,11 +330,11 @@ def test_the_training_range_settles_a_lone_separator():
     ],
 )
 def test_a_later_cell_is_read_alike_in_any_company(first, cell, value, is_doubtful, others):
-    survey = surveyed(frame(first))
-    values, notes = read(survey, frame([cell]))
+    builder = surveyed(frame(first))
+    values, notes = read(builder, frame([cell]))
     assert (values[0, 0], len(notes)) == (value, is_doubtful)
     for other in others:
-        assert read(survey, frame([cell, other] * 10))[0][0, 0] == value
+        assert read(builder, frame([cell, other] * 10))[0][0, 0] == value
 
 
 def test_a_later_column_that_shows_the_other_mark_is_named():
@@ -344,9 +344,9 @@ def test_a_later_column_that_shows_the_other_mark_is_named():
 
 def test_cells_of_several_types_make_one_column():
     cells = [1250.5, "1,300.25", 7, "n/a", "$12", datetime.date(2020, 1, 2), 8, 9.5, "10"]
-    survey = surveyed(np.array(cells, object)[:, None])
+    builder = surveyed(np.array(cells, object)[:, None])
     expected = [1250.5, 1300.25, 7, np.nan, 12, np.nan, 8, 9.5, 10]
-    assert_array_equal(survey.readings.numbers[:, 0], expected)
+    assert_array_equal(builder.parsed.numbers[:, 0], expected)
 
 
 def test_a_column_that_cannot_be_used_is_named():
@@ -360,7 +360,7 @@ def test_a_column_that_cannot_be_used_is_named():
 
 def test_spacing_and_the_encoding_of_accents_make_no_new_category():
     names = ["São Paulo", " São Paulo ", "Sa\u0303o\u00a0Paulo", "Lima"]
-    survey = surveyed(frame(names))
-    assert survey.schema.categories == [["Lima", "São Paulo"]]
-    reader = Reader(survey.schema, Table(frame(names)), "the model")
+    builder = surveyed(frame(names))
+    assert builder.schema.categories == [["Lima", "São Paulo"]]
+    reader = Reader(builder.schema, Table(frame(names)), "the model")
     assert (reader.read().codes[:, 0].tolist(), reader.notes) == ([1, 1, 1, 0], [])

@@ -44,6 +44,15 @@ TINY = SMALL | {"batch_size": 16}
 PREPARED = {"missing": "median", "standardize": True, "dropout": 0.1}
 SGD = {"solver": "sgd", "learning_rate": "invscaling"}
 PERCEPTRON = {"jit": False, "max_iter": 3, "tol": None}
+WEIGHTS = (
+    "coefs_",
+    "recurrent_coefs_",
+    "intercepts_",
+    "coef_",
+    "intercept_",
+    "thetas",
+    "loss_curve_",
+)
 
 
 def mlp_classifier(**options):
@@ -129,8 +138,7 @@ def weights(model):
         return weights(model[-1])
     if members := getattr(model, "estimators_", None):
         return np.concatenate([weights(member) for member in members])
-    names = "coefs_ recurrent_coefs_ intercepts_ coef_ intercept_ thetas loss_curve_".split()
-    return np.concatenate([np.ravel(part) for name in names for part in getattr(model, name, ())])
+    return np.concatenate([np.ravel(part) for name in WEIGHTS for part in getattr(model, name, ())])
 
 
 def fit(model, X, y):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ann_accel.data import spill
 
 
-class Collector:
+class ArrayBuilder:
     """The first run of rows decides the array's type and width."""
 
     def __init__(self, n_rows: int, on_disk: bool) -> None:

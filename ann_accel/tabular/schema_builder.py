@@ -8,19 +8,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ann_accel.data.tables import Column, Distinct, Floats, Table, is_blank
-from ann_accel.tabular import columns, numbers, strays, times
+from ann_accel.tabular import columns, invalid_values, numbers, times
 from ann_accel.tabular.categories import MISSING, UNSEEN, name_of
 from ann_accel.tabular.folds import distinct_rows
+from ann_accel.tabular.invalid_values import Parsed
 from ann_accel.tabular.recipe import FEW_CATEGORIES, TINY_ROWS, Recipe, fewest_kept
-from ann_accel.tabular.schema import NAMED_VALUES, Readings, Schema, joined, margin_of
-from ann_accel.tabular.strays import Parsed
+from ann_accel.tabular.schema import NAMED_VALUES, ParsedTable, Schema, joined, margin_of
 
 USELESS_SHARE = 0.8  # With so many of its rows in rare categories, a column gets a warning.
 
 _ADDRESS = re.compile(r"[^@\s]@[^@\s]+\.\w")
 
 
-class Survey:
+class SchemaBuilder:
     """Reads some of a table's rows. `notes` says what there is to warn of.
 
     The schema holds every category until `forget_rare_categories` is called.
@@ -45,11 +45,11 @@ class Survey:
                         self._add_categories(index, distinct)
                 else:
                     self._add(index, column)
-        self.readings = joined(self._numbers + self._times, self._codes, len(column.values))
+        self.parsed = joined(self._numbers + self._times, self._codes, len(column.values))
         self._numbers, self._times, self._codes = [], [], []
-        ends = [columns.range_of(column) for column in self.readings.numbers.T]
+        ends = [columns.range_of(column) for column in self.parsed.numbers.T]
         schema.ranges = np.array(ends, np.float64).reshape(-1, 2).T
-        pairs = zip(self.readings.numbers.T, ends, strict=True)
+        pairs = zip(self.parsed.numbers.T, ends, strict=True)
         schema.margins = np.array([margin_of(column, *own) for column, own in pairs], np.float64)
 
     def _add(self, index: int, column: Column) -> None:
@@ -74,7 +74,7 @@ class Survey:
             return
         for reader in (numbers, times):
             parsed = reader.learn(distinct)
-            if parsed and strays.are_tolerable(parsed, distinct, self.schema.header(index)):
+            if parsed and invalid_values.are_tolerable(parsed, distinct, self.schema.header(index)):
                 values = distinct.by_row(parsed.values)
                 if reader is numbers:
                     self._add_numbers(index, values, column.holds_durations())
@@ -127,10 +127,12 @@ class Survey:
         counts = column.counts()
         words = {place: str(column.items[place]) for place in parsed.strays}
         usual = {
-            at for at, word in words.items() if strays.is_placeholder(word, schema.header(index))
+            at
+            for at, word in words.items()
+            if invalid_values.is_placeholder(word, schema.header(index))
         }
         common = {at for at in words.keys() - usual if counts[at] >= Recipe().fewest_rows}
-        common = {at for at in common if len(words[at]) <= strays.LONGEST_WORD}
+        common = {at for at in common if len(words[at]) <= invalid_values.LONGEST_WORD}
         schema.strays[index] = sorted(words[place] for place in usual | common)
         by_value, ends = column.codes.argsort(), (column.codes < 0).sum() + counts.cumsum()
         for at in common:
@@ -146,20 +148,20 @@ class Survey:
             keys = [name_of(item) if at in common else "" for at, item in enumerate(column.items)]
             self._add_codes(index, column, keys, sorted(set(keys) - {""}))
 
-    def forget_rare_categories(self, sources: NDArray[np.int64]) -> Readings:
+    def forget_rare_categories(self, sources: NDArray[np.int64]) -> ParsedTable:
         """Drop the categories of only a few rows, which then count as unseen. Return the readings.
 
         Such values teach little, and may identify a person. `sources` has the row that each is a
         copy of, and copies are not counted. For e-mail addresses, no rows with equal features are.
         """
-        schema, codes = self.schema, self.readings.codes
+        schema, codes = self.schema, self.parsed.codes
         is_original = sources == np.arange(len(sources))
         n_rows = int(is_original.sum())
         for (index, word), rows in self._stray_rows.items():
             if is_original[rows].sum() < Recipe().fewest_rows:
                 schema.strays[index].remove(word)
         personal = [_are_addresses(names) for names in schema.categories]
-        distinct = distinct_rows(self.readings) if any(personal) else is_original
+        distinct = distinct_rows(self.parsed) if any(personal) else is_original
         used = []
         for i, index in enumerate(schema.categorical):
             names, share = schema.categories[i], 0.0
@@ -190,7 +192,7 @@ class Survey:
                 schema.rare_shares[index] = share
         schema.categorical = [schema.categorical[i] for i in used]
         schema.categories = [schema.categories[i] for i in used]
-        return Readings(self.readings.numbers, codes[:, used])
+        return ParsedTable(self.parsed.numbers, codes[:, used])
 
 
 def _is_unrepeated_text(column: Distinct) -> bool:
@@ -198,7 +200,7 @@ def _is_unrepeated_text(column: Distinct) -> bool:
     counts = column.counts()
     is_rare = 2 * counts[counts < Recipe().fewest_rows].sum() > counts.sum()
     is_text = all(isinstance(item, str) for item in column.items)
-    return bool(is_rare and is_text and len(counts) >= strays.MANY_VALUES)
+    return bool(is_rare and is_text and len(counts) >= invalid_values.MANY_VALUES)
 
 
 def _are_addresses(names: list[str]) -> bool:
