@@ -52,7 +52,7 @@ threading.Thread(target=fit).start()
 
 READING_FOR_EVER = """
 import threading
-from ann_accel.data.prefetch import ahead
+from ann_accel.data.prefetch import prefetch
 
 def stalled():
     yield 1
@@ -60,7 +60,7 @@ def stalled():
     threading.Event().wait()
 
 is_reading = threading.Event()
-threading.Thread(target=list, args=(ahead(stalled()),), daemon=True).start()
+threading.Thread(target=list, args=(prefetch(stalled()),), daemon=True).start()
 print(is_reading.wait())
 """
 

@@ -20,8 +20,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ann_accel import backends
 from ann_accel.data import memory
+from ann_accel.data.array_builder import ArrayBuilder
 from ann_accel.data.batch_streams import BatchStream
-from ann_accel.data.collector import Collector
 from ann_accel.data.containers import Container, container_of
 from ann_accel.data.frames import names_of
 from ann_accel.data.resident import all_to_host, is_resident, to_host
@@ -227,7 +227,9 @@ class BaseModel(BaseEstimator):
                 room = CARD_SHARE * backend.library.room()
             elif not most:
                 most = math.inf
-            if X.nbytes <= room and not (is_on_disk(X) and X.nbytes > (most or memory.share())):
+            if X.nbytes <= room and not (
+                is_on_disk(X) and X.nbytes > (most or memory.data_limit())
+            ):
                 return None, 0
         elif not is_on_disk(X):
             return None, 0
@@ -248,7 +250,7 @@ class BaseModel(BaseEstimator):
             yield data
         else:
             piece = source.whole(budget, narrow)
-            with piece.located():
+            with piece.locating_errors():
                 yield piece, piece.y, piece.weight
 
     def _piecewise(self, X: Any, answer: Callable[[backends.Backend, Any], Any]) -> Any:
@@ -261,11 +263,11 @@ class BaseModel(BaseEstimator):
         source, budget = self._source(backend, X, once=True)
         if source is None:
             return answer(backend, X)
-        answers = Collector(source.n_rows, on_disk=False)
+        answers = ArrayBuilder(source.n_rows, on_disk=False)
         parts = []  # the answers that cannot be written into an array of known size
         with closing(source.prefetched(budget)) as pieces:
             for piece in pieces:
-                with piece.located():
+                with piece.locating_errors():
                     own = answer(backend, piece)
                 if source.is_counted and not scipy.sparse.issparse(own):
                     answers.add(own)
@@ -283,7 +285,7 @@ class BaseModel(BaseEstimator):
             return
         with closing(source.prefetched(budget)) as pieces:
             for piece in pieces:
-                with piece.located():
+                with piece.locating_errors():
                     yield self._compared(piece, piece.y, piece.weight)
 
     def _compared(self, X: Any, y: Any, weight: Any) -> tuple[Any, Any, Any]:

@@ -17,7 +17,7 @@ from ann_accel.backends import select
 from ann_accel.core import readouts
 from ann_accel.core.losses import LOSSES, Loss
 from ann_accel.core.steps import Predict, Readout
-from ann_accel.data.labels import agreed_classes, class_weights, encode, find_classes
+from ann_accel.data.labels import class_weights, encode, find_classes, resolve_classes
 from ann_accel.data.resident import is_cupy, look_up, own_device, to_host
 from ann_accel.estimators.calls import Call
 from ann_accel.estimators.conversion import Convertible
@@ -150,7 +150,7 @@ class Classifier(ClassifierMixin, BaseNetwork):
             raise ValueError(f"The model was fitted with {kind} a row, but y has shape {y.shape}.")
         if self._multilabel and classes is not None:
             classes = found if fresh else None
-        known = agreed_classes(None if fresh else self.classes_, found, classes, partial)
+        known = resolve_classes(None if fresh else self.classes_, found, classes, partial)
         if fresh:
             self.classes_: Any = known
 

@@ -8,7 +8,7 @@ import numpy as np
 from sklearn.metrics import accuracy_score, r2_score
 
 from ann_accel.data import statistics
-from ann_accel.data.labels import natural
+from ann_accel.data.labels import as_labels
 from ann_accel.data.resident import host_array
 from ann_accel.data.targets import as_targets, as_weights
 
@@ -43,7 +43,7 @@ def accuracy(parts: Parts) -> float:
     first = list(islice(parts, 2))
     if len(first) == 1:
         ((y, predicted, weight),) = first
-        y = natural(y)
+        y = as_labels(y)
         if weight is None and _are_alike(y, predicted):  # scikit-learn's checks would sort both.
             return int(np.count_nonzero(y == predicted)) / len(y)
         return accuracy_score(y, predicted, sample_weight=host_array(weight))
@@ -68,7 +68,7 @@ def r2(parts: Parts) -> float:
             raise ValueError(
                 f"y has {y.shape[1]} columns, and the model predicts {predicted[0].size}."
             )
-        own = statistics.moments(y, np.arange(len(y)), weight)
+        own = statistics.column_stats(y, np.arange(len(y)), weight)
         spread = spread.merged(own) if spread else own
         errors = errors + _squared_errors(y, predicted.reshape(y.shape), weight)
     assert spread is not None
@@ -82,7 +82,7 @@ def r2_of_matrices(y: Any, predicted: Any, weight: Any) -> float:
     weight = np.ones(len(y)) if weight is None else weight.astype(np.float64)
     total = weight.sum()
     mean = np.einsum("i,ij", weight, y.astype(float, copy=False)) / total
-    spread = statistics.Moments(total, mean, _squared_errors(y, mean, weight))
+    spread = statistics.ColumnStats(total, mean, _squared_errors(y, mean, weight))
     return _explained(_squared_errors(y, predicted, weight), spread)
 
 
@@ -90,7 +90,7 @@ def _squared_errors(y: Any, predicted: Any, weight: Any) -> Any:
     return np.einsum("i,ij", weight, np.subtract(predicted, y, dtype=float) ** 2)
 
 
-def _explained(errors: Any, spread: statistics.Moments) -> float:
+def _explained(errors: Any, spread: statistics.ColumnStats) -> float:
     """A constant target scores 1 if it is met exactly, and otherwise 0, as in scikit-learn."""
     unexplained = np.divide(errors, spread.squares, out=np.sign(errors), where=spread.varies())
     return float(np.mean(1 - unexplained))

@@ -19,7 +19,7 @@ from ann_accel.core.activations import identity, step
 from ann_accel.core.steps import Predict, Readout
 from ann_accel.data.matrices import as_numbers, check_finite, float_dtype, for_precision
 from ann_accel.data.resident import host_array, is_cupy, look_up
-from ann_accel.data.sources import unwrapped
+from ann_accel.data.sources import values_and_header
 from ann_accel.estimators import sharing
 from ann_accel.estimators.base import BaseModel
 from ann_accel.estimators.classifier import CLASS_WEIGHT
@@ -176,7 +176,7 @@ class Perceptron(ClassifierMixin, BaseModel):
         return np.random.RandomState(np.random.SFC64(int(self.random_state)))
 
     def _features(self, backend: Backend, X: Any, reset: bool, later: bool = False) -> Examples:
-        X, header = unwrapped(X)
+        X, header = values_and_header(X)
         named = X if header is None else header
         inputs = Examples(as_numbers(X, resident=backend.name == "cuda"))
         check = partial(check_finite, inputs.X, "X", given=named, remedy=NAN_REMEDY)

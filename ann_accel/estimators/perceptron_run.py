@@ -11,10 +11,10 @@ from ann_accel.backends import Backend
 from ann_accel.core.activations import ACTIVATIONS, step
 from ann_accel.core.multilayer import Multilayer
 from ann_accel.core.steps import Predict
-from ann_accel.data.labels import agreed_classes, class_weights, encode, find_classes
+from ann_accel.data.labels import class_weights, encode, find_classes, resolve_classes
 from ann_accel.data.matrices import as_matrix, float_dtype, for_precision
 from ann_accel.data.resident import host_array
-from ann_accel.data.sources import by_rows
+from ann_accel.data.sources import as_row_major
 from ann_accel.data.targets import check_weights
 from ann_accel.training import passes
 from ann_accel.training.epochs import Settings
@@ -43,13 +43,13 @@ def train(
     backend = model._backend(data[0])
     fresh = not model.__sklearn_is_fitted__()
     with model._whole(backend, data, by_name=not fresh, narrow=True) as (X, y, weight):
-        X = by_rows(_canonical(model._features(backend, X, fresh).X), model.max_memory)
+        X = as_row_major(_canonical(model._features(backend, X, fresh).X), model.max_memory)
         given = model._with_targets(Examples(X), y, weight, fresh)
     check_weights(given.weight)
     if given.y.ndim != 1:
         raise ValueError(f"y should be a 1d array of classes, not of shape {given.y.shape}.")
     found = find_classes(given.y)
-    model.classes_ = agreed_classes(None if fresh else model.classes_, found, classes, partial)
+    model.classes_ = resolve_classes(None if fresh else model.classes_, found, classes, partial)
     if len(model.classes_) < 2:
         raise ValueError("The number of classes has to be greater than one; got 1 class")
     examples = given._replace(y=encode(given.y, found, model.classes_))

@@ -17,7 +17,7 @@ from ann_accel.core.multilayer import Multilayer
 from ann_accel.core.steps import Predict, Readout, Reveal
 from ann_accel.data.matrices import as_numbers, check_finite, float_dtype
 from ann_accel.data.resident import is_cupy, own_device, to_host
-from ann_accel.data.sources import unwrapped
+from ann_accel.data.sources import values_and_header
 from ann_accel.estimators import preparation
 from ann_accel.estimators.parameters import NetworkParameters
 from ann_accel.training import passes
@@ -99,7 +99,7 @@ class Predicting(NetworkParameters):
         self, backend: backends.Backend, X: Any, reset: bool, name: str = "X", later: bool = False
     ) -> Examples:
         """With `later`, the check that X is finite may be left to the prediction."""
-        X, header = unwrapped(X)
+        X, header = values_and_header(X)
         inputs, named = self._read(X, name, backend.name == "cuda")
         named = named if header is None else header
         fitted = self.__sklearn_is_fitted__()
@@ -155,7 +155,7 @@ class Predicting(NetworkParameters):
             inputs = self._inputs(backend, part, reset=False, later=True)
             with backend.library.scope():  # An ensemble's members share one upload.
                 outputs = compute(backend, inputs, is_cupy(part))
-            return self._arranged(outputs, unwrapped(part)[0], inputs)
+            return self._arranged(outputs, values_and_header(part)[0], inputs)
 
         return self._piecewise(X, answer)
 

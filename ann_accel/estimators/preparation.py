@@ -68,9 +68,9 @@ class Training(NamedTuple):
         is_plain = isinstance(values, np.ndarray) and len(values) == self.n_rows
         return (values, examples.weight) if is_plain else None
 
-    def moments(self, of_inputs: bool) -> tuple[statistics.Moments, float]:
+    def moments(self, of_inputs: bool) -> tuple[statistics.ColumnStats, float]:
         """Return the moments over all ranks, and the rows' total weight."""
-        own = ((statistics.moments(*part), part[2].sum()) for part in self.weighted(of_inputs))
+        own = ((statistics.column_stats(*part), part[2].sum()) for part in self.weighted(of_inputs))
         merged = reduce(_merged, self.ranks.gather(reduce(_merged, own, None)))
         if not merged:
             raise ValueError("sample_weight is zero for every row that is left to train on.")
@@ -114,7 +114,7 @@ def complete(examples: Examples, inputs_too: bool) -> Rows:
     return np.flatnonzero(~lacking)
 
 
-def _scale(moments: statistics.Moments, name: str) -> Any:
+def _scale(moments: statistics.ColumnStats, name: str) -> Any:
     scale = moments.scale()
     if not np.isfinite(scale).all():
         raise ValueError(f"Column {np.isfinite(scale).argmin()} of {name} is too large to square.")

@@ -96,7 +96,7 @@ class OnSequences(BaseNetwork):
 
     def _as_given(self, inputs: Examples) -> Any:
         lengths = np.diff(inputs.bounds)
-        return sequences.separated(inputs.X, inputs.bounds, lengths.min() == lengths.max())
+        return sequences.split_steps(inputs.X, inputs.bounds, lengths.min() == lengths.max())
 
     def _for_scorers(self) -> Any:
         """scikit-learn's metrics take all steps as one array."""
@@ -107,7 +107,7 @@ class OnSequences(BaseNetwork):
     def _arranged(self, outputs: Any, X: Any, inputs: Examples) -> Any:
         if self.target_per_ == "sequence" or self._answers_flat:
             return outputs
-        return sequences.separated(outputs, inputs.bounds, sequences.is_block(X))
+        return sequences.split_steps(outputs, inputs.bounds, sequences.is_3d(X))
 
     def _chosen_target_per(self, bounds: Any, y: Any, weight: Any) -> str:
         if self.target_per != "auto":
@@ -115,7 +115,7 @@ class OnSequences(BaseNetwork):
         if not sequences.has_steps(y, bounds):
             return "sequence"
         if (
-            sequences.fits_both_readings(y, bounds)
+            sequences.is_ambiguous_target(y, bounds)
             and not sequences.has_steps(weight, bounds)
             and self._could_be_outputs(y)
         ):
@@ -149,7 +149,7 @@ class OnSequences(BaseNetwork):
         if self.target_per_ == "step" and not self._answers_flat:
             bounds = np.cumsum([0, *map(len, predicted)])
             y, weight = _by_step(bounds, y, weight)
-            predicted = sequences.joined(predicted, bounds, "The prediction")
+            predicted = sequences.join_steps(predicted, bounds, "The prediction")
         return to_host(y), to_host(predicted), to_host(weight)
 
 
@@ -164,10 +164,10 @@ def _warn_caller(text: str) -> None:
 def _by_step(bounds: Any, y: Any, weight: Any) -> tuple[Any, Any]:
     """Return a target and a weight for each step. A sequence's weight goes to all its steps."""
     if sequences.has_steps(weight, bounds):
-        weight = _flattened(sequences.joined(weight, bounds, "sample_weight"))
+        weight = _flattened(sequences.join_steps(weight, bounds, "sample_weight"))
     elif (weight := as_weights(weight, len(bounds) - 1)) is not None:
         weight = weight[:, 0].repeat(np.diff(bounds))
-    return _flattened(sequences.joined(y, bounds, "y")), weight
+    return _flattened(sequences.join_steps(y, bounds, "y")), weight
 
 
 def _flattened(values: Any) -> Any:

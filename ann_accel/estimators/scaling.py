@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ann_accel.data.statistics import Moments
+from ann_accel.data.statistics import ColumnStats
 
 FAIR_ROWS = 50  # with a value, in the first call of a stream
 UNFAIR_SPREAD = 4.0  # A stream's first call was no fair sample if scaled values get this large.
@@ -25,7 +25,7 @@ USUAL_DEVIATIONS, PENDING_SHARE = 5.0, 0.25
 class Running(NamedTuple):
     """What has been seen of some columns. A model stores it as a plain tuple."""
 
-    weight: Any  # These three are the `Moments` of the values that were present.
+    weight: Any  # These three are the `ColumnStats` of the values that were present.
     mean: Any
     squares: Any
     total: float  # the weight of those rows
@@ -38,13 +38,13 @@ class Running(NamedTuple):
     pending: tuple[float, Any, Any] = (0.0, 0.0, 0.0)
 
     @classmethod
-    def first(cls, moments: Moments, total: float, rows: int, is_stream: bool) -> "Running":
+    def first(cls, moments: ColumnStats, total: float, rows: int, is_stream: bool) -> "Running":
         is_short = is_stream & (moments.weight / total * rows < FAIR_ROWS)
         return cls(*moments, total, is_stream, is_short | ~moments.varies(), _usual(moments))
 
     @property
-    def moments(self) -> Moments:
-        return Moments(self.weight, self.mean, self.squares)
+    def moments(self) -> ColumnStats:
+        return ColumnStats(self.weight, self.mean, self.squares)
 
     def stored(self) -> tuple[Any, ...] | None:
         """Return what later calls need, or None if nothing can change any more."""
@@ -66,19 +66,19 @@ class Running(NamedTuple):
             distance, square = np.add.reduce(distance), np.add.reduce(square)
         return self._replace(was_far=False, pending=(total, sums + distance, squares + square))
 
-    def added(self, moments: Moments, total: float) -> tuple["Running", bool]:
+    def added(self, moments: ColumnStats, total: float) -> tuple["Running", bool]:
         """Merge in the pending rows and a call's. Tell too whether a spread has leapt for good."""
         earlier, (weight, sums, squares) = self.moments, self.pending
         if weight:
             shift = sums / weight
             spread = np.maximum(squares - sums * shift, 0.0)
             earlier = earlier.merged(
-                Moments(np.full_like(shift, weight), self.mean + shift, spread)
+                ColumnStats(np.full_like(shift, weight), self.mean + shift, spread)
             )
         merged = earlier.merged(moments)
         is_small = moments.weight <= OUTLIER_SHARE * earlier.weight
         is_far = is_small & earlier.varies() & (merged.squares > OUTLIER_GROWTH * earlier.squares)
-        merged = Moments(*np.where(is_far & np.logical_not(self.was_far), earlier, merged))
+        merged = ColumnStats(*np.where(is_far & np.logical_not(self.was_far), earlier, merged))
         total += self.total + weight
         running = Running(*merged, total, self.is_stream, self.follows, _usual(merged), is_far)
         return running, bool((is_far & self.was_far).any())
@@ -92,6 +92,6 @@ class Running(NamedTuple):
         return self._replace(follows=follows), center, scale
 
 
-def _usual(moments: Moments) -> Any:
+def _usual(moments: ColumnStats) -> Any:
     """No value is usual in a column that has had none."""
     return np.where(moments.weight > 0, USUAL_DEVIATIONS**2 * moments.squares / moments.weight, -1)

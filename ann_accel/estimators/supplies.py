@@ -11,11 +11,11 @@ from sklearn.base import is_classifier
 
 from ann_accel.backends import Backend
 from ann_accel.data import memory
-from ann_accel.data.collector import Collector
+from ann_accel.data.array_builder import ArrayBuilder
 from ann_accel.data.labels import find_classes
 from ann_accel.data.matrices import RowError, chunks, is_missing
 from ann_accel.data.packed_rows import PackedRows
-from ann_accel.data.sources import Source, by_rows
+from ann_accel.data.sources import Source, as_row_major
 from ann_accel.data.targets import as_target_array
 from ann_accel.estimators.calls import Call
 from ann_accel.forking import cached_property
@@ -92,7 +92,7 @@ class InMemory:
         if ranks.size > 1 and is_classifier(model):  # A shard may lack a class.
             found = _all_labels(ranks.gather(find_classes(given.y)))
         self.targets = model._targets(given.y, fresh, call.partial, call.classes, found)
-        self.encoded = given._replace(X=by_rows(given.X, model.max_memory), y=self.targets.y)
+        self.encoded = given._replace(X=as_row_major(given.X, model.max_memory), y=self.targets.y)
 
     def order(self, fraction: float | None, random: Random) -> RowOrder:
         strata = self.targets.strata if self._stratifies and fraction is not None else None
@@ -131,14 +131,16 @@ class Streamed:
         self.remark = ""
         self.sampling = _sampling((source.n_rows, source.header.shape[1]), budget)
         found = _classes(source, budget, model.missing == "drop") if is_classifier(model) else None
-        window = window_rows(source.row_bytes, source.granule, budget)
-        direct = source.granule == 1 or window >= FEWEST_STRATA * source.granule
-        X: Collector | PackedRows = Collector(source.n_rows, on_disk=True)
-        labels = Collector(source.n_rows, on_disk=True)
+        window = window_rows(source.row_bytes, source.storage_chunk_rows, budget)
+        direct = (
+            source.storage_chunk_rows == 1 or window >= FEWEST_STRATA * source.storage_chunk_rows
+        )
+        X: ArrayBuilder | PackedRows = ArrayBuilder(source.n_rows, on_disk=True)
+        labels = ArrayBuilder(source.n_rows, on_disk=True)
         skipped = []  # the lengths of leading pieces with no row to keep
         with closing(source.prefetched(budget)) as pieces:
             for piece in pieces:
-                with piece.located():
+                with piece.locating_errors():
                     data = (piece, piece.y, piece.weight)
                     given, kept = model._examples(backend, data, fresh and not piece.first)
                     kept = slice(None) if kept is None else kept
@@ -161,7 +163,9 @@ class Streamed:
                     add_to_digest(self._digest, Examples(given.X, records.view(np.uint8)))
         self.dropped = source.n_rows - self.n_rows
         if self.n_rows:
-            array, granule = (source.array, int(source.granule)) if direct else (X.result(), 1)
+            array, granule = (
+                (source.array, int(source.storage_chunk_rows)) if direct else (X.result(), 1)
+            )
             self._store = Store(array, labels.result(), self.n_rows, granule, self.encoded.X.dtype)
 
     def _encoded(
@@ -210,19 +214,19 @@ def _takes_gaps(model: Any) -> bool:
     return any(each.missing != "error" for each in (model, *getattr(model, "estimators_", ())))
 
 
-def _copy_for(source: Source, dtype: Any, has_gaps: bool) -> Collector | PackedRows:
+def _copy_for(source: Source, dtype: Any, has_gaps: bool) -> ArrayBuilder | PackedRows:
     """Return the temporary file for rows of this dtype, which is no wider than the source."""
     packed = PackedRows(source.n_rows, source.column_dtypes, dtype, has_gaps)
-    return packed if packed.saves_room() else Collector(source.n_rows, on_disk=True)
+    return packed if packed.saves_space() else ArrayBuilder(source.n_rows, on_disk=True)
 
 
 def _classes(source: Source, budget: int, drops: bool) -> Any:
     found: list[Any] = []
-    for piece in source.pieces(budget, inputs=False):
+    for piece in source.chunks(budget, inputs=False):
         y = as_target_array(piece.y, warn=False)
         if y.ndim == 2:
             return None
-        with piece.located():
+        with piece.locating_errors():
             gaps = is_missing(y)
             if gaps.any():
                 if not drops:
@@ -253,5 +257,5 @@ def supply_for(
     # A checkpoint identifies its data by their bytes, in the dtype that they are read in.
     piece = source.whole(budget, narrow=call.checkpoint is None)
     call = call._replace(data=(piece, piece.y, piece.weight))
-    with piece.located():
+    with piece.locating_errors():
         return InMemory(model, backend, call, fresh, ranks)

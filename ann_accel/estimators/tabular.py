@@ -29,11 +29,11 @@ from ann_accel.estimators.progress import Progress
 from ann_accel.estimators.saving import saveable
 from ann_accel.tabular import features, targets
 from ann_accel.tabular.bagging import TRIALS, WIRING, Bagging, Task
-from ann_accel.tabular.folds import originals
+from ann_accel.tabular.folds import duplicate_groups
 from ann_accel.tabular.reader import Reader
 from ann_accel.tabular.recipe import Recipe, recipe_for, within_budget
 from ann_accel.tabular.schema import listed_categories
-from ann_accel.tabular.survey import Survey
+from ann_accel.tabular.schema_builder import SchemaBuilder
 from ann_accel.training import passes
 from ann_accel.training.examples import Examples
 from ann_accel.training.ranks import ALONE
@@ -189,7 +189,7 @@ class BaseTabular(BaseModel, metaclass=ABCMeta):
         self, X: Any, y: Any, weight: Any, random: Any
     ) -> tuple[Examples, Task, Recipe, list[str]]:
         is_classifier = isinstance(self, ClassifierMixin)
-        table, y, weight, taken = targets.separated(X, y, weight, lambda _: is_classifier)
+        table, y, weight, taken = targets.split_table(X, y, weight, lambda _: is_classifier)
         y, weight, notes = self._checked_targets(table, y, weight, fresh=True)
         table = table.without(taken + table.index_names())
         if table.shape[1] > MOST_COLUMNS:
@@ -200,11 +200,11 @@ class BaseTabular(BaseModel, metaclass=ABCMeta):
         task = self._task(y, weight)
         rows = slice(None) if weight.all() else weight > 0
         categorical = listed_categories(table, self.categorical_features)
-        survey = Survey(table, categorical, rows)
+        builder = SchemaBuilder(table, categorical, rows)
         y = self._encoded(y)[rows]
-        task = task._replace(sources=originals(survey.readings, y))
-        readings = survey.forget_rare_categories(task.sources)
-        self._schema = survey.schema
+        task = task._replace(sources=duplicate_groups(builder.parsed, y))
+        readings = builder.forget_rare_categories(task.sources)
+        self._schema = builder.schema
         self.n_features_in_ = table.shape[1]
         self.column_kinds_ = self._schema.kinds()
         if table.names and all(isinstance(name, str) for name in table.names):
@@ -216,11 +216,11 @@ class BaseTabular(BaseModel, metaclass=ABCMeta):
         )
         column = None if weight.min() == weight.max() else weight[:, None]
         examples = Examples(X, y, column, expansion=self._features.expansion)
-        return examples, task, recipe, survey.notes + notes
+        return examples, task, recipe, builder.notes + notes
 
     def _validation_set(self, X: Any, y: Any, weight: Any) -> tuple[Examples, list[str]]:
         with in_validation_set():
-            table, y, weight, taken = targets.separated(X, y, weight, self._is_class, "X_val")
+            table, y, weight, taken = targets.split_table(X, y, weight, self._is_class, "X_val")
             y, weight, doubts = self._checked_targets(table, y, weight, fresh=False)
             matrix, notes = self._matrix(table if self._schema.names else table.without(taken))
             examples = Examples(matrix, self._encoded(y), weight[:, None] / weight.mean())
@@ -246,7 +246,7 @@ class BaseTabular(BaseModel, metaclass=ABCMeta):
         """Return the targets, the predictions and the weights, as a metric takes them."""
         self._check_fitted()
         if hasattr(X, "columns") or isinstance(y, str):
-            table, y, weight, taken = targets.separated(X, y, weight, self._is_class)
+            table, y, weight, taken = targets.split_table(X, y, weight, self._is_class)
             if not self._schema.names:
                 X = table.without(taken)
         else:
@@ -355,7 +355,7 @@ class TabularRegressor(RegressorMixin, BaseTabular):
 
     def _task(self, y: Any, weight: Any) -> Task:
         with np.errstate(over="ignore", invalid="ignore"):
-            moments = statistics.moments(as_targets(y), np.arange(len(y)), weight)
+            moments = statistics.column_stats(as_targets(y), np.arange(len(y)), weight)
         if not np.isfinite(moments.squares).all():
             raise ValueError("y is too large to square. Scale it down.")
         self.target_mean_, self.target_scale_ = moments.mean, moments.scale()

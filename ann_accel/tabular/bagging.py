@@ -14,7 +14,7 @@ from ann_accel.core.losses import Loss
 from ann_accel.core.multilayer import Multilayer
 from ann_accel.core.readouts import largest
 from ann_accel.tabular import relevance
-from ann_accel.tabular.folds import dealt
+from ann_accel.tabular.folds import assign_folds
 from ann_accel.tabular.recipe import FEWEST_EPOCHS, Recipe
 from ann_accel.training.descent import Descent
 from ann_accel.training.epochs import Settings
@@ -76,7 +76,7 @@ class Bagging:
         self._folds = None
         if recipe.folds and not given:
             strata = examples.y[:, 0] if task.loss.logarithmic else None
-            self._folds = dealt(task.sources, strata, recipe.folds, random)
+            self._folds = assign_folds(task.sources, strata, recipe.folds, random)
 
     def run(self, watchers: list[Any], chosen: dict[str, Any]) -> tuple[list[Record], Any]:
         """Return the networks and their fixed layer. The first watchers are the trials'.

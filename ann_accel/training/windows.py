@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from ann_accel.backends.interface import Shuffle
 from ann_accel.data.packed_rows import PackedRows
-from ann_accel.data.prefetch import ahead
+from ann_accel.data.prefetch import prefetch
 from ann_accel.data.sources import check_mapping, read
 from ann_accel.training.examples import Examples, joined
 from ann_accel.training.order import Aside, Bookmark, RowOrder, Window
@@ -151,7 +151,7 @@ class WindowOrder:
         self, batch_size: int, ready: Callable[[Examples], Examples]
     ) -> Generator[Window, None, None]:
         """Yield an epoch in whole batches, but for its last, reading ahead on a thread."""
-        return ahead(Window(ready(each), rows) for each, rows in self._whole_batches(batch_size))
+        return prefetch(Window(ready(each), rows) for each, rows in self._whole_batches(batch_size))
 
     def _whole_batches(self, size: int) -> Iterator[tuple[Examples, Rows]]:
         spare: list[Examples] = []
