@@ -1,4 +1,4 @@
-"""Replaces a file all at once, with the permission checks and the ownership of an ordinary write.
+"""Replaces a file atomically, with the permission checks and ownership of an ordinary write.
 
 The new content goes to a hidden partial file beside the old one, which is then renamed. Its writer
 holds a lock on it, so a partial file without a lock was left by a process that died.
@@ -21,7 +21,7 @@ PARTIAL = ".{}.{}.partial"  # takes the file's name and eight hexadecimal digits
 
 
 def replace(path: Path, content: bytes) -> None:
-    """Write a file, or the one that a link leads to. A failure leaves one whole version."""
+    """Write a file, or a symbolic link's target. After a failure, a complete version remains."""
     if path.exists() and not path.is_file():  # A pipe or a device must stay what it is.
         path.write_bytes(content)
         return
@@ -30,7 +30,7 @@ def replace(path: Path, content: bytes) -> None:
     with _new_partial(path, 0o600 if old else 0o666) as file:
         staged = Path(file.name)
         try:
-            can_rename = old is None or _inherit(staged, path, old)
+            can_rename = old is None or _copy_permissions(staged, path, old)
             _write(file, content)
             if sys.platform == "win32":
                 file.close()
@@ -44,7 +44,7 @@ def replace(path: Path, content: bytes) -> None:
 
 
 def remove_leftovers(path: Path) -> None:
-    """Delete the partial files of this path's dead writers, as far as this user may."""
+    """Delete the partial files that crashed writers of this path left, if permitted."""
     pattern = re.compile(rf"\.{re.escape(path.name)}\.[0-9a-f]{{8}}\.partial")
     with suppress(OSError):
         for name in filter(pattern.fullmatch, os.listdir(path.parent)):
@@ -81,7 +81,7 @@ def _new_partial(path: Path, mode: int) -> BinaryIO:
         file.close()
 
 
-def _inherit(staged: Path, path: Path, old: os.stat_result) -> bool:
+def _copy_permissions(staged: Path, path: Path, old: os.stat_result) -> bool:
     """Give the new file the old one's owner, group and permissions. Return False if forbidden."""
     new = staged.stat()
     try:
@@ -94,7 +94,7 @@ def _inherit(staged: Path, path: Path, old: os.stat_result) -> bool:
 
 
 def _overwrite(path: Path, content: bytes, staged: Path) -> None:
-    """Write into a file whose owner a new one cannot get. The staged copy outlasts a failure."""
+    """Overwrite a file in place, to keep its owner. If that fails, the staged copy is kept."""
     try:
         with open(os.open(path, os.O_WRONLY), "wb") as file:
             if sys.platform != "win32":
@@ -102,7 +102,7 @@ def _overwrite(path: Path, content: bytes, staged: Path) -> None:
                     fcntl.flock(file, fcntl.LOCK_EX)
             _write(file, content)
     except OSError as error:
-        raise OSError(error.errno, f"{error.strerror} (a whole copy is in {staged})") from error
+        raise OSError(error.errno, f"{error.strerror} (a complete copy is in {staged})") from error
     staged.unlink()
 
 

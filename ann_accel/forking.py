@@ -15,25 +15,26 @@ from typing import Any, TypeVar
 import numpy as np
 
 T = TypeVar("T")
+Lock = TypeVar("Lock", bound="threading.Lock | threading.RLock")
 
-_locks: list[Any] = []
+_locks: list["threading.Lock | threading.RLock"] = []
 _forking = threading.local()  # `held` lists the locks that this thread has taken for its fork.
 
 
-def held_across_fork(lock: T) -> T:
+def held_across_fork(lock: Lock) -> Lock:
     """Register a lock that lasts as long as the process, and return it."""
     _locks.append(lock)
     return lock
 
 
 def after_fork_in_child(function: Callable[[], None]) -> None:
-    """Have every forked child call a function first."""
+    """Register a function that every forked child process calls first."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=function)
 
 
 def _acquire_all() -> None:
-    """Wait for one lock at a time and hold no other meanwhile, so that their order is free."""
+    """Acquire every lock. To avoid deadlock, release the others before waiting for one."""
     _forking.held = held = []
     while waiting := [lock for lock in _locks if lock not in held]:
         lock = waiting[0]
@@ -55,12 +56,12 @@ if hasattr(os, "register_at_fork"):
 
 # Python locks a module while it is imported, so imports within functions take this lock.
 IMPORT_LOCK = held_across_fork(threading.RLock())
-# With random_state=None, the first weights and every shuffle are drawn under this one.
+# With random_state=None, the first weights and every shuffle are drawn under this lock.
 held_across_fork(np.random.get_bit_generator().lock)  # type: ignore[attr-defined]
 
 
 class cached_property(functools.cached_property[T]):
-    """`functools.cached_property`, without the lock that all instances share in Python 3.11."""
+    """Works like `functools.cached_property`, without its class-wide lock in Python 3.11."""
 
     def __init__(self, function: Callable[[Any], T]) -> None:
         super().__init__(function)

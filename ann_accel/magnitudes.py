@@ -1,4 +1,4 @@
-"""Measures the largest magnitude in CuPy arrays where they lie, whatever their strides.
+"""Finds the largest absolute value in CuPy arrays on their GPU, whatever their strides.
 
 CuPy's own reductions copy a strided array or give it a single block, and compile more slowly.
 """
@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-THREADS, MOST_BLOCKS = 256, 1024  # about the threads that the largest cards run at once
-THREAD_NUMBERS = 4  # that a thread reads at the least
+THREADS, MAX_BLOCKS = 256, 1024  # This is about what the largest GPUs run at once.
+THREAD_NUMBERS = 4  # Each thread reads at least this many values.
 
 # Without its sign, a float's bits sort as its magnitude does, and NaN sorts above infinity.
 _SOURCE = """
@@ -45,9 +45,9 @@ def _kernel(itemsize: int) -> Any:
 
 
 def magnitudes(arrays: Sequence[Any], skip_nan: bool = False) -> Any:
-    """Queue the search, and return numbers on the card whose maximum is the answer.
+    """Launch the kernel without waiting, and return a GPU array of each block's maximum.
 
-    The arrays are vectors and matrices on the current card, none empty, and all of float32 or all
+    The arrays are vectors and matrices on the current GPU, none empty, and all of float32 or all
     of float64. A NaN counts as the largest, unless it is skipped.
     """
     import cupy
@@ -55,7 +55,7 @@ def magnitudes(arrays: Sequence[Any], skip_nan: bool = False) -> Any:
     dtype = arrays[0].dtype
     bits = np.dtype(f"u{dtype.itemsize}")
     limit = dtype.type(np.inf).view(bits) if skip_nan else ~bits.type(0)
-    blocks = [min(array.size // (THREADS * THREAD_NUMBERS) + 1, MOST_BLOCKS) for array in arrays]
+    blocks = [min(array.size // (THREADS * THREAD_NUMBERS) + 1, MAX_BLOCKS) for array in arrays]
     results, kernel, first = cupy.empty(sum(blocks), dtype), _kernel(dtype.itemsize), 0
     for array, count in zip(arrays, blocks, strict=True):
         if array.ndim == 2 and abs(array.strides[0]) < abs(array.strides[1]):

@@ -1,15 +1,19 @@
 """Plots, in the style of scikit-learn's `Display` classes."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
+from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from ann_accel.data.resident import all_to_host
 from ann_accel.network import Network
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 LOGARITHMIC_FROM = 30  # A curve that falls by more than this factor is flat on a linear axis.
-MARKED_EPOCHS = 15  # So few points are marked, since a single one makes no line.
+MARKED_EPOCHS = 15  # Curves up to this length get markers, since one point makes no line.
 
 
 class LossCurveDisplay:
@@ -19,7 +23,7 @@ class LossCurveDisplay:
     ----------
     loss : sequence of float
     validation_loss : sequence of float, optional
-        If it is the shorter, it belongs to the last epochs.
+        If it is shorter than `loss`, it covers the last epochs.
     best_epoch : int, optional
         The epoch, counted from one, whose weights early stopping kept.
 
@@ -41,8 +45,10 @@ class LossCurveDisplay:
         self.best_epoch = best_epoch
 
     @classmethod
-    def from_estimator(cls, estimator: Any, *, ax: Any = None, **line_kw: Any) -> Self:
-        """Plot a fitted estimator's curves, or a `Network`'s costs. `plot` takes the rest."""
+    def from_estimator(
+        cls, estimator: BaseEstimator | Network, *, ax: "Axes | None" = None, **line_kw: Any
+    ) -> Self:
+        """Plot a fitted estimator's curves or a `Network`'s costs. See `plot` for the options."""
         if isinstance(estimator, Network):
             if not estimator.costs:
                 raise ValueError("The network has no costs to plot: fit has taken no step yet.")
@@ -62,11 +68,11 @@ class LossCurveDisplay:
             earlier = len(loss) - len(scores)
             best_epoch = earlier + scores.index(estimator.best_validation_score_) + 1
         held_out = getattr(estimator, "validation_loss_curve_", None)
-        if estimator.best_validation_score_ is None:  # They would be an earlier call's.
+        if estimator.best_validation_score_ is None:  # Any such curve is from an earlier call.
             held_out = None
         return cls(loss=loss, validation_loss=held_out, best_epoch=best_epoch).plot(ax, **line_kw)
 
-    def plot(self, ax: Any = None, **line_kw: Any) -> Self:
+    def plot(self, ax: "Axes | None" = None, **line_kw: Any) -> Self:
         """Draw on these axes, or on a new figure. `line_kw` goes to matplotlib's `plot`."""
         try:
             from matplotlib import pyplot, ticker
@@ -81,7 +87,7 @@ class LossCurveDisplay:
         marker = "." if last <= MARKED_EPOCHS else ""
         for label, curve in (("Training", self.loss), ("Validation", self.validation_loss)):
             if curve is not None:
-                style = {"label": label, "marker": marker} | line_kw
+                style: dict[str, Any] = {"label": label, "marker": marker} | line_kw
                 self.lines_ += ax.plot(range(last + 1 - len(curve), last + 1), curve, **style)
         if self.best_epoch:
             label = f"Best epoch ({self.best_epoch})"
@@ -94,8 +100,8 @@ class LossCurveDisplay:
         return self
 
 
-def _remedy(estimator: Any) -> str:
-    """Say how to see the losses of a model that has no curve, in terms of its own parameters."""
+def _remedy(estimator: BaseEstimator) -> str:
+    """Return advice on how to see the losses of a model that has no loss curve."""
     if getattr(estimator, "solver", None) == "lbfgs" and hasattr(estimator, "coefs_"):
         return 'L-BFGS keeps none. Fit it with solver="adam" or "sgd".'
     if hasattr(estimator, "networks_"):

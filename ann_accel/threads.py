@@ -1,7 +1,7 @@
-"""A thread pool that leaves it to its caller's thread whether the interpreter may exit.
+"""A thread pool of daemon threads, which neither delays exit nor stops early.
 
 The standard library's pool is shut down when the main thread ends. It then waits for its tasks,
-even those of a daemon thread, and refuses new ones, even from a thread that is no daemon.
+even those of a daemon thread, and refuses new ones, even from a thread that is not a daemon.
 """
 
 import sys
@@ -20,7 +20,7 @@ class ThreadPool(Executor):
 
     def __init__(self, size: int, name: str) -> None:
         self._size, self._name = size, name
-        self._tasks: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
+        self._tasks: SimpleQueue[tuple[Future[Any], Callable[[], object]] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._is_cancelled = False
 

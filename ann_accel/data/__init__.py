@@ -1,1 +1,1 @@
-"""Turns what users pass in into checked arrays, without copying what is usable as it is."""
+"""Checks what users pass in and converts it to arrays, copying only where that is necessary."""

@@ -1,4 +1,4 @@
-"""Joins runs of rows into one array: in memory, or in a temporary file that has no name."""
+"""Builds one array from chunks of rows, in memory or in an anonymous temporary file."""
 
 import tempfile
 import weakref
@@ -11,7 +11,7 @@ from ann_accel.data import spill
 
 
 class ArrayBuilder:
-    """The first run of rows decides the array's type and width."""
+    """Collects `n_rows` rows through `add`. The first chunk sets the dtype and the width."""
 
     def __init__(self, n_rows: int, on_disk: bool) -> None:
         self._n_rows, self._on_disk = n_rows, on_disk
@@ -41,7 +41,7 @@ class ArrayBuilder:
 
     def result(self) -> NDArray[Any]:
         if self._end != self._n_rows:
-            raise ValueError(f"The data had {self._n_rows} rows, and then {self._end}: it changed.")
+            raise ValueError(f"While being read, X went from {self._n_rows} to {self._end} rows.")
         if not self._on_disk:
             return self._array
         return np.asarray(np.memmap(self._file, self._dtype, "r", shape=self._shape))

@@ -1,18 +1,19 @@
-"""Sources of Arrow record batches. This module is imported only for Arrow data."""
+"""Data sources that read Arrow record batches. This module is imported only for Arrow data."""
 
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from ann_accel.data import frames
 from ann_accel.data.batch_streams import BatchStream
-from ann_accel.data.matrices import float_dtype
+from ann_accel.data.matrices import CACHED_BYTES, float_dtype
 from ann_accel.data.not_numbers import FEATURE_REMEDY
 from ann_accel.data.sources import Chunk, Source
 
-CACHED_BYTES = 512 << 10  # Columns are turned into rows so many at a time.
+Names = Sequence[str]
 
 
 def is_number(kind: pa.DataType) -> bool:
@@ -20,21 +21,21 @@ def is_number(kind: pa.DataType) -> bool:
     return any(test(kind) for test in tests)
 
 
-def _dtype(kind: Any) -> np.dtype[Any]:
-    """In older releases of Arrow, `kind.to_pandas_dtype()` needs pandas."""
+def _dtype(kind: pa.DataType) -> np.dtype[Any]:
+    """Return the NumPy dtype of an Arrow type. In older Arrow, `to_pandas_dtype` needs pandas."""
     return pa.array([], kind).to_numpy(zero_copy_only=False).dtype
 
 
 class ArrowSource(Source):
-    """Turns record batches into chunks. `y` and `weight` may be `ColumnNames`.
+    """Converts Arrow record batches to chunks. `y` and `weight` may be `ColumnNames`.
 
-    The features are `columns`, or else all the others that are not in `index`.
+    The features are `columns` if given, or else all columns but the labels and the pandas `index`.
     """
 
     _is_csv = False
 
     def _choose_columns(
-        self, schema: Any, index: list[str], y: Any, weight: Any, columns: Sequence[str] | None
+        self, schema: pa.Schema, index: list[str], y: Any, weight: Any, columns: Names | None
     ) -> None:
         self._schema = schema
         self._named = [frames.named_in(y), frames.named_in(weight)]
@@ -61,7 +62,7 @@ class ArrowSource(Source):
         features = self._features if inputs else self._features[:1]  # A batch needs some column.
         return list(dict.fromkeys([*features, *self._named[0], *self._named[1]]))
 
-    def _chunk(self, batch: Any, first: int, inputs: bool) -> Chunk:
+    def _chunk(self, batch: pa.RecordBatch, first: int, inputs: bool) -> Chunk:
         labels = self._labels(slice(first, first + batch.num_rows))
         for i, names in enumerate(self._named):
             if columns := [_values(batch[name], self._is_csv) for name in names]:
@@ -69,7 +70,7 @@ class ArrowSource(Source):
         X = self._matrix(batch.select(self._features)) if inputs else None
         return Chunk(self, first, X, *labels)
 
-    def _matrix(self, batch: Any) -> Any:
+    def _matrix(self, batch: pa.RecordBatch) -> NDArray[Any]:
         kind = pa.from_numpy_dtype(self._dtype)
         batch = batch.cast(pa.schema([(name, kind) for name in self._features]), safe=False)
         X = np.empty((batch.num_rows, batch.num_columns), self._dtype)
@@ -80,18 +81,13 @@ class ArrowSource(Source):
 
 
 class StreamSource(ArrowSource):
-    """With a `budget`, the stream is stored so that it can be read many times.
+    """Reads a `BatchStream`, which is first copied for repeated reading if `budget` is given.
 
-    Otherwise it is read once as it comes, and its rows are not counted in advance.
+    Without a budget it is read only once, and its rows are not counted in advance.
     """
 
     def __init__(
-        self,
-        stream: BatchStream,
-        y: Any,
-        weight: Any,
-        columns: Sequence[str] | None,
-        budget: int | None,
+        self, stream: BatchStream, y: Any, weight: Any, columns: Names | None, budget: int | None
     ) -> None:
         self._stream = stream
         self._choose_columns(stream.schema, stream.index_columns, y, weight, columns)
@@ -107,22 +103,21 @@ class StreamSource(ArrowSource):
         super()._check_rows(n_rows)
 
     def chunks(self, budget: int, inputs: bool = True) -> Iterator[Chunk]:
-        most = min((a.shape[0] for a in (self._y, self._weight) if np.ndim(a)), default=np.inf)
+        max_rows = min((a.shape[0] for a in (self._y, self._weight) if np.ndim(a)), default=np.inf)
         first = 0
-        for batch in self._stream.batches(
-            self._columns(inputs), self.rows_per_chunk(budget), budget
-        ):
-            if first + batch.num_rows <= most:  # Further rows are only counted, for the error.
+        size = self.rows_per_chunk(budget)
+        for batch in self._stream.batches(self._columns(inputs), size, budget):
+            if first + batch.num_rows <= max_rows:  # Further rows are only counted, for the error.
                 yield self._chunk(batch, first, inputs)
             first += batch.num_rows
         self._check_rows(first)
 
     def prefetched(self, budget: int) -> Generator[Chunk, None, None]:
-        """What feeds the stream, such as a database cursor, may be bound to the calling thread."""
+        """Read a live stream on the calling thread, which a database cursor may be bound to."""
         yield from super().prefetched(budget) if self.is_counted else self.chunks(budget)
 
 
-def _values(column: Any, is_csv: bool) -> Any:
+def _values(column: pa.Array, is_csv: bool) -> NDArray[Any]:
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
     values = column.to_numpy(zero_copy_only=False)

@@ -1,22 +1,25 @@
-"""An Arrow reader, an Arrow scanner or a polars `LazyFrame`, as one stream of record batches."""
+"""Reads an Arrow reader, an Arrow scanner or a polars `LazyFrame` as a stream of batches."""
 
 import tempfile
 import warnings
 import weakref
 from collections.abc import Generator
 from importlib import import_module
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from ann_accel.data import memory, spill
 from ann_accel.data.arrow_index import pandas_index_columns
 
-Batches = Generator[Any, None, None]
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+Batches = Generator["pa.RecordBatch", None, None]
 
 
 class BatchStream:
-    """It is read only once, unless `store` has made a copy that can be read again.
+    """A stream of record batches. It can be read only once, unless `store` has copied it.
 
-    A query is not run a second time either, since it might give other rows, or another order.
+    A lazy query is never run twice, since it might give different rows or a different order.
     """
 
     n_rows: int | None = None  # known once it is stored
@@ -61,7 +64,7 @@ class BatchStream:
         n_rows, writer = 0, None
         for batch in self.batches(columns, size, budget):
             n_rows += batch.num_rows
-            with spill.writing(f"room for a copy of at least {n_rows:,} rows"):
+            with spill.writing(f"space for a copy of at least {n_rows:,} rows"):
                 writer = writer or import_module("pyarrow.ipc").new_stream(file, batch.schema)
                 writer.write_batch(batch)
                 file.flush()
@@ -75,9 +78,9 @@ class BatchStream:
 
 
 def _arrow_batches(given: Any, budget: int) -> Batches:
-    """Yield a scanner's or a reader's batches, and warn if it holds far more than the budget.
+    """Yield a scanner's or a reader's batches, and warn if Arrow holds far more than the budget.
 
-    How far a scanner reads ahead is fixed when it is made, and it does not show its dataset.
+    A scanner's read-ahead is fixed when it is created, so it cannot be limited here.
     """
     allocated = import_module("pyarrow").total_allocated_bytes
     start, has_warned = allocated(), False

@@ -1,4 +1,4 @@
-"""Tells the kinds of tabular input apart, without importing the libraries that define them."""
+"""Identifies the type of a tabular input, without importing the library that defines it."""
 
 import sys
 from enum import Enum, auto

@@ -1,4 +1,4 @@
-"""Sparse matrices in the one form that native code reads, which trusts their indices."""
+"""Validates sparse matrices and converts them to CSR, since native code trusts their indices."""
 
 from typing import Any
 
@@ -10,8 +10,8 @@ _VALUE_DTYPES = np.dtype(np.float64), np.dtype(np.float32)
 _INDEX_DTYPES = np.dtype(np.int32), np.dtype(np.int64)
 
 
-def is_sound(csr: Any) -> bool:
-    """Tell a CSR matrix that may be read as it is. SciPy's checks take ten times as long."""
+def is_valid(csr: scipy.sparse.csr_array) -> bool:
+    """Return whether native code can read a CSR matrix as it is, ten times faster than SciPy."""
     data, indices, indptr = csr.data, csr.indices, csr.indptr
     return (
         all(
@@ -28,14 +28,14 @@ def is_sound(csr: Any) -> bool:
         and indptr[-1] == len(indices) == len(data) > 0
         and (indptr[:-1] <= indptr[1:]).all()
         and csr.shape[1] <= 2**31
-        and indices.view(f"u{indices.itemsize}").max() < csr.shape[1]  # A negative one is larger.
+        and indices.view(f"u{indices.itemsize}").max() < csr.shape[1]  # Unsigned, so -1 is huge.
     )
 
 
-def rebuilt(matrix: Any, dtype: np.dtype[Any], name: str) -> Any:
+def to_valid(matrix: Any, dtype: np.dtype[Any], name: str) -> scipy.sparse.csr_array:
     """Return any sparse matrix as a checked CSR array of this dtype, with contiguous parts."""
     if matrix.format in ("csr", "csc"):
-        # A second matrix over the same arrays, since checking the format rebinds them.
+        # Check a shallow copy, since `check_format` may replace the matrix's arrays.
         matrix = type(matrix)(matrix)
         try:
             matrix.check_format(full_check=True)

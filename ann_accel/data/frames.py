@@ -1,6 +1,6 @@
-"""The columns of a table by role: features, targets, sample weights, and a stored index."""
+"""Selects a data frame's features, targets and sample weights, and drops a stored index."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from difflib import get_close_matches
 from importlib import import_module
 from typing import Any
@@ -8,11 +8,11 @@ from typing import Any
 from ann_accel.data.arrow_index import is_generated_index_name, pandas_index_columns
 from ann_accel.data.containers import FRAMES, Container, container_of
 
-LISTED_COLUMNS = 30  # A message lists no more than so many.
+LISTED_COLUMNS = 30  # An error message lists at most this many columns.
 
 
 class ColumnNames(tuple[str, ...]):
-    """Stands for y or for the sample weights, where they are columns of X."""
+    """The names of the columns of X that hold y or the sample weights."""
 
 
 def names_of(table: Any) -> list[Any]:
@@ -23,14 +23,14 @@ def names_of(table: Any) -> list[Any]:
     return table.columns if container is Container.POLARS else table.schema.names
 
 
-def selected(frame: Any, names: Sequence[Any]) -> Any:
+def selected(frame: Any, names: Sequence[Hashable]) -> Any:
     """Return these columns of a frame, in this order."""
     names = list(names)
     return frame.select(names) if container_of(frame) is Container.ARROW else frame[names]
 
 
-def require_columns(wanted: Sequence[Any], columns: Sequence[Any]) -> None:
-    """Refuse a table that lacks a wanted column, or in which names do not identify columns."""
+def require_columns(wanted: Sequence[Hashable], columns: Sequence[Hashable]) -> None:
+    """Raise an error if a wanted column is absent, or if two columns have the same name."""
     present = set(columns)
     if len(present) < len(columns):
         repeated = next(name for name in columns if columns.count(name) > 1)
@@ -45,10 +45,10 @@ def require_columns(wanted: Sequence[Any], columns: Sequence[Any]) -> None:
 
 
 def as_column_names(value: Any, table: Any, is_label: Callable[[str], bool]) -> Any:
-    """Return y or the sample weights as `ColumnNames` if they name columns, or else as they are.
+    """Return y or the sample weights as `ColumnNames` if they name columns, or else unchanged.
 
-    A list of words with one for each row of a frame may be either. It then holds labels, unless
-    its words are all columns and `is_label` denies that any of them could be a label.
+    A list with one string for each row is ambiguous. It counts as labels, unless every string is a
+    column name and `is_label` is false for all of them.
     """
     if isinstance(value, str):
         return ColumnNames([value])
@@ -68,12 +68,12 @@ def as_column_names(value: Any, table: Any, is_label: Callable[[str], bool]) -> 
     return ColumnNames(value) if are_names else value
 
 
-def named_in(*values: Any) -> list[str]:
+def named_in(*values: object) -> list[str]:
     """Return the columns that y and the sample weights name."""
     return [name for value in values if isinstance(value, ColumnNames) for name in value]
 
 
-def split(frame: Any, y: Any, weight: Any, features: Sequence[Any] | None) -> tuple[Any, Any, Any]:
+def split(frame: Any, y: Any, weight: Any, features: Sequence[str] | None) -> tuple[Any, Any, Any]:
     """Take the named columns out of a pandas or polars frame. The others are the features."""
     named, columns = named_in(y, weight), names_of(frame)
     if features is None:
@@ -91,8 +91,8 @@ def split(frame: Any, y: Any, weight: Any, features: Sequence[Any] | None) -> tu
     return selected(frame, features), values(y), values(weight)
 
 
-def with_index_levels(frame: Any, names: Collection[Any]) -> Any:
-    """Make columns of these levels of a pandas index, as they would be in a Parquet file."""
+def with_index_levels(frame: Any, names: Collection[Hashable]) -> Any:
+    """Turn the named levels of a pandas index into columns, as a Parquet file would have them."""
     if container_of(frame) is not Container.PANDAS:
         return frame
     wanted = set(names).difference(names_of(frame))
@@ -101,7 +101,7 @@ def with_index_levels(frame: Any, names: Collection[Any]) -> Any:
 
 
 def without_index(frame: Any, features: Collection[str] = ()) -> Any:
-    """Drop a stored pandas index from a frame, but for the columns of it that are `features`."""
+    """Drop the columns that hold a stored pandas index, unless they are among `features`."""
     if container_of(frame) is Container.ARROW:
         index = pandas_index_columns(frame.schema)
     else:

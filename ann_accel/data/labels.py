@@ -1,4 +1,4 @@
-"""Class labels, to class numbers. No one-hot matrix is ever made."""
+"""Finds the classes in y and encodes them as integers. No one-hot matrix is ever made."""
 
 from collections.abc import Callable
 from numbers import Real
@@ -7,16 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ann_accel.data.matrices import as_matrix
+from ann_accel.data.matrices import CHUNK_NUMBERS, as_matrix, chunks
 from ann_accel.data.resident import all_to_host, to_host
 from ann_accel.data.targets import as_target_array
-
-CHUNK_ROWS = 1 << 16  # of one column; this bounds the temporary arrays
-
-
-def _chunks(y: NDArray[Any]) -> list[slice]:
-    rows = max(1, CHUNK_ROWS // y[:1].size)
-    return [slice(start, start + rows) for start in range(0, len(y), rows)]
 
 
 def find_classes(y: NDArray[Any], name: str = "y") -> NDArray[Any]:
@@ -27,15 +20,15 @@ def find_classes(y: NDArray[Any], name: str = "y") -> NDArray[Any]:
         return np.arange(y.shape[1])
     if y.dtype == object:
         return _object_classes(set(y), name)
-    if len(y) > CHUNK_ROWS:
-        y = np.concatenate([np.unique(y[rows]) for rows in _chunks(y)])
+    if len(y) > CHUNK_NUMBERS:
+        y = np.concatenate([np.unique(chunk) for _, chunk in chunks(y)])
     classes = np.unique(y) if len(y) > 1 else np.array(y)
     if y.dtype.kind in "fc":
         as_matrix(classes[:, None], name)
         if np.any(classes % 1):
             raise ValueError(
                 f"Unknown label type: continuous. {name} holds {classes[classes % 1 != 0][0]}, "
-                "which is no class label. To predict numbers, use a regressor."
+                "which is not a class label. To predict numbers, use a regressor."
             )
     return classes
 
@@ -47,16 +40,18 @@ def _object_classes(labels: set[Any], name: str) -> NDArray[Any]:
     if all(isinstance(label, int) for label in labels) and numbers.dtype.kind in "fO":
         return np.array(sorted(labels), dtype=object)  # No integer dtype holds them all.
     if numbers.dtype.kind not in "fiub" or numbers.ndim != 1:
-        odd = min(repr(label) for label in labels if not isinstance(label, str))
+        example = min(repr(label) for label in labels if not isinstance(label, str))
         raise ValueError(
             f"Unknown label type: {name} must hold only strings or only numbers, with none "
-            f"missing, but it holds {odd}."
+            f"missing, but it holds {example}."
         )
     return find_classes(numbers, name)
 
 
-def resolve_classes(known: Any, found: NDArray[Any], listed: Any, partial: bool) -> NDArray[Any]:
-    """Return a model's classes, from those that it has, those in y and those in `classes=`."""
+def resolve_classes(
+    known: NDArray[Any] | None, found: NDArray[Any], listed: Any, partial: bool
+) -> NDArray[Any]:
+    """Return the classes, given those already `known`, `found` in y and `listed` by the user."""
     if listed is not None:
         listed = find_classes(as_target_array(list(to_host(listed))), "classes")
     if known is None:
@@ -74,7 +69,7 @@ def resolve_classes(known: Any, found: NDArray[Any], listed: Any, partial: bool)
 
 
 def as_labels(y: Any) -> NDArray[Any]:
-    """Return labels in the dtype that their classes have."""
+    """Return y as an array of labels, with an object dtype only if its classes need one."""
     y = as_target_array(y, warn=False)
     if y.dtype == object and y.ndim == 1:
         found = find_classes(y)
@@ -83,7 +78,10 @@ def as_labels(y: Any) -> NDArray[Any]:
 
 
 def class_weights(
-    setting: Any, classes: NDArray[Any], count: Callable[[], NDArray[Any]], partial: bool
+    setting: str | dict[Any, float] | None,
+    classes: NDArray[Any],
+    count: Callable[[], NDArray[Any]],
+    partial: bool,
 ) -> NDArray[np.float64]:
     """Return each class's weight under a `class_weight`: None, "balanced" or a dict of labels.
 
@@ -97,26 +95,26 @@ def class_weights(
             )
         totals = count()
         return totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, totals.max())
-    setting = all_to_host(setting) if setting else {}
+    given = all_to_host(setting) if setting else {}
     labels = classes.tolist()
-    # A fold may lack a class, so a stray key counts as a slip only where some class has none.
-    stray = setting.keys() - set(labels)
-    if stray and set(labels) - setting.keys():
-        raise ValueError(f"class_weight names {list(stray)}, but the classes are {labels}.")
-    weights = [setting.get(label, 1.0) for label in labels]
+    # A fold may lack a class, so an unknown key is an error only if some class has no key.
+    unknown = given.keys() - set(labels)
+    if unknown and set(labels) - given.keys():
+        raise ValueError(f"class_weight names {list(unknown)}, but the classes are {labels}.")
+    weights = [given.get(label, 1.0) for label in labels]
     if not (all(isinstance(w, Real) and 0 <= float(w) < np.inf for w in weights) and any(weights)):
-        raise ValueError(f"class_weight needs finite numbers, none negative, not all 0: {setting}.")
+        raise ValueError(f"class_weight needs finite numbers, none negative, not all 0: {given}.")
     return np.array(weights, np.float64)
 
 
 def encode(y: NDArray[Any], found: NDArray[Any], classes: NDArray[Any]) -> NDArray[Any]:
-    """Return one column of positions in `classes`, or a checked multilabel matrix.
+    """Return each label's index in `classes` as one column, or a checked multilabel matrix.
 
-    `found` is `find_classes(y)`.
+    `found` must be the result of `find_classes(y)`.
     """
     if y.ndim == 2:
         y = as_matrix(y, "y")
-        if not all(np.isin(y[rows], (0, 1)).all() for rows in _chunks(y)):
+        if not all(np.isin(chunk, (0, 1)).all() for _, chunk in chunks(y)):
             raise ValueError(
                 "Multioutput target data is not supported: a y with several columns marks the "
                 "labels of each row, and may hold only 0 and 1."
@@ -130,6 +128,6 @@ def encode(y: NDArray[Any], found: NDArray[Any], classes: NDArray[Any]) -> NDArr
         )
     numbers = np.array([number_of[label] for label in found.tolist()])
     codes = np.empty((len(y), 1), np.min_scalar_type(len(classes) - 1))
-    for rows in _chunks(y):
-        codes[rows, 0] = numbers[found.searchsorted(y[rows])]
+    for first, chunk in chunks(y):
+        codes[first : first + len(chunk), 0] = numbers[found.searchsorted(chunk)]
     return codes

@@ -1,4 +1,4 @@
-"""Numeric inputs: features, regression targets and sample weights."""
+"""Converts numeric inputs to matrices, and checks that their values are finite."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -7,40 +7,34 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 from sklearn.utils import check_array
 
 from ann_accel.data import csr, not_numbers
-from ann_accel.data.resident import (
-    adopted,
-    all_to_host,
-    finished,
-    is_cupy,
-    is_finite,
-    largest_magnitude,
-    to_host,
-)
+from ann_accel.data import resident as gpu
+from ann_accel.data.resident import is_cupy, to_host
 
-# Backends convert these a batch at a time. Anything else becomes the first, once.
-READABLE = tuple(np.dtype(code) for code in "dfbhiqBHIQ?")
-UNTHREADED_NUMBERS = 10_000  # For more, BLAS starts threads, which then spin beside ours.
-CHUNK_NUMBERS = 1 << 16  # bounds the temporary arrays
+# Backends read these dtypes directly. Any other is first converted to float64.
+NATIVE_DTYPES = tuple(np.dtype(code) for code in "dfbhiqBHIQ?")
+UNTHREADED_NUMBERS = 10_000  # For more, BLAS starts threads, which compete with ours.
+CHUNK_NUMBERS = 1 << 16  # This bounds the size of temporary arrays.
+CACHED_BYTES = 512 << 10  # Rows are repacked in blocks of this size, which fit the CPU cache.
 
 
 class RowError(ValueError):
-    """Its arguments are the words before a row's number, that number, and the words after."""
+    """An error about one row. Its arguments are (text before, row number, text after)."""
 
     def __str__(self) -> str:
         return "".join(map(str, self.args))
 
 
-def refuse_masked(values: Any, name: str) -> None:
+def refuse_masked(values: object, name: str) -> None:
     if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
         raise ValueError(f"{name} has masked entries. Fill them, or leave those rows out.")
 
 
 def as_matrix(values: Any, name: str = "X", resident: bool = False) -> Any:
-    """Return a finite 2-D array of a READABLE dtype, or a sound CSR array of floats.
+    """Return a finite 2-D array with one of `NATIVE_DTYPES`, or a valid CSR array of floats.
 
     With `resident`, an array that is on a GPU stays there.
     """
@@ -51,20 +45,20 @@ def as_matrix(values: Any, name: str = "X", resident: bool = False) -> Any:
 
 
 def as_numbers(values: Any, name: str = "X", resident: bool = False) -> Any:
-    """As `as_matrix`, but with NaN for whatever is missing, and with no check of the values."""
-    if type(values) is np.ndarray and _is_readable(values):
+    """Convert like `as_matrix`, but turn missing values into NaN and do not check the values."""
+    if type(values) is np.ndarray and _is_native(values):
         return values
-    values = adopted(values) if resident else to_host(values)
+    values = gpu.as_cupy_or_host(values) if resident else to_host(values)
     if resident and is_cupy(values):
         if values.ndim == 2 and values.size and values.dtype.kind != "c":
             return _resident_numbers(values)
-        values = to_host(values)  # What is wrong with a GPU array is found as for any other.
+        values = to_host(values)  # The checks below raise the usual error for it.
     if scipy.sparse.issparse(values):
         return _as_csr(values, name)
     try:
         return _dense_numbers(values, name)
     except (TypeError, ValueError) as error:
-        if explanation := not_numbers.explained(error, values, name):
+        if explanation := not_numbers.explain(error, values, name):
             raise explanation from error
         raise
 
@@ -74,35 +68,35 @@ def _dense_numbers(values: Any, name: str) -> Any:
         return _from_list(values, name)
     if hasattr(values, "iloc") and values.ndim == 2:
         dtypes = set(values.dtypes.to_numpy())
-        if _are_plain(dtypes, "fiub") and values.size:
+        if _have_kinds(dtypes, "fiub") and values.size:
             return values.to_numpy(_common_dtype(dtypes))
-        if not _are_plain(dtypes, "mM"):
+        if not _have_kinds(dtypes, "mM"):
             return _converted(values, _common_dtype(dtypes), name)
     if np.ma.is_masked(values):
         values = values.astype(float_dtype(values.dtype)).filled(np.nan)
     if hasattr(values, "__array__"):
         values = np.asarray(values)
         values = values.astype(values.dtype.newbyteorder("="), copy=False)
-        if _is_readable(values):
+        if _is_native(values):
             return values
         if values.dtype.kind in "mM":
             values = np.where(np.isnat(values), np.nan, values.astype(np.int64))
-    return _converted(values, READABLE, name)
+    return _converted(values, NATIVE_DTYPES, name)
 
 
 def _resident_numbers(matrix: Any) -> Any:
-    """Other threads and cards will read the matrix. Floats are waited for when they are checked."""
-    if matrix.dtype not in READABLE:
+    """Prepare a GPU matrix for use on other streams. For floats, `check_finite` synchronises."""
+    if matrix.dtype not in NATIVE_DTYPES:
         with matrix.device:
-            return matrix.astype(READABLE[0])
-    return matrix if matrix.dtype.kind == "f" else finished(matrix)
+            return matrix.astype(NATIVE_DTYPES[0])
+    return matrix if matrix.dtype.kind == "f" else gpu.synchronized(matrix)
 
 
-def _is_readable(array: NDArray[Any]) -> bool:
-    return array.ndim == 2 and array.size > 0 and array.dtype in READABLE
+def _is_native(array: NDArray[Any]) -> bool:
+    return array.ndim == 2 and array.size > 0 and array.dtype in NATIVE_DTYPES
 
 
-def _are_plain(dtypes: Iterable[Any], kinds: str) -> bool:
+def _have_kinds(dtypes: Iterable[object], kinds: str) -> bool:
     return all(isinstance(dtype, np.dtype) and dtype.kind in kinds for dtype in dtypes)
 
 
@@ -113,11 +107,11 @@ def check_finite(
     given: Any = None,
     allow_nan: bool = False,
     remedy: str = "",
-    bounds: Any = None,
+    bounds: NDArray[np.int64] | None = None,
 ) -> None:
-    """Refuse what is not finite, and say where it is.
+    """Raise an error that names the row and column of the first NaN or infinity.
 
-    `given` has the columns' names, if any, and `bounds` cuts the rows into sequences.
+    `given` is the original input, with any column names. `bounds` are the offsets of sequences.
     """
     numbers = matrix.data if scipy.sparse.issparse(matrix) else matrix
     if numbers.dtype.kind != "f" or is_surely_finite(numbers, allow_nan):
@@ -135,7 +129,7 @@ def check_finite(
         if bounds is not None:
             sequence = bounds.searchsorted(row, "right") - 1
             unit = f"step {row - bounds[sequence]} of sequence"
-            row = sequence
+            row = int(sequence)
         if np.ma.is_masked(given):
             remedy = f"{name} has masked entries, which count as missing. {remedy}"
         what, remedy = ("NaN", remedy) if np.isnan(chunk[index]) else ("infinity", "")
@@ -145,20 +139,20 @@ def check_finite(
 
 
 def is_surely_finite(numbers: Any, allow_nan: bool = False) -> bool:
-    """Pass most finite arrays quickly. False calls for a closer look.
+    """Return True if a quick test proves the values finite. False means that it cannot tell.
 
-    The host tests a sum, which may also overflow, and which NaN spoils even if it is allowed.
-    These two sums are the fastest, and give no warning.
+    On the CPU the test is a sum, which can overflow, and which fails on NaN even if NaN is allowed.
+    These two ways of summing are the fastest, and give no warning.
     """
     if not isinstance(numbers, np.ndarray):
-        return is_finite(numbers, allow_nan)
+        return gpu.is_finite(numbers, allow_nan)
     if numbers.size <= UNTHREADED_NUMBERS:
         return math.isfinite(np.vdot(numbers, numbers))
     return math.isfinite(np.einsum(numbers, range(numbers.ndim), ()))
 
 
 def chunks(array: Any) -> Iterator[tuple[int, NDArray[Any]]]:
-    """Yield an array's rows in runs on the host, each with the number of its first."""
+    """Yield an array in chunks of rows on the CPU, each with the index of its first row."""
     rows = max(1, CHUNK_NUMBERS // max(array[:1].size, 1))
     return ((first, to_host(array[first : first + rows])) for first in range(0, len(array), rows))
 
@@ -169,7 +163,7 @@ def column_names(table: Any) -> list[Any]:
 
 
 def is_missing(values: NDArray[Any]) -> NDArray[np.bool_]:
-    """Mark NaN, NaT, None and pandas's NA."""
+    """Return a mask of the values that are NaN, NaT, None or pandas's NA."""
     if values.dtype != object:
         return values != values
     absent = np.frompyfunc(lambda v: v is None or type(v).__name__ == "NAType" or v != v, 1, 1)
@@ -177,9 +171,9 @@ def is_missing(values: NDArray[Any]) -> NDArray[np.bool_]:
 
 
 def _largest(numbers: Any) -> float:
-    """Return the largest magnitude, whatever NaN there may be."""
+    """Return the largest absolute value, ignoring NaN."""
     if is_cupy(numbers):
-        return largest_magnitude(numbers, skip_nan=True)
+        return gpu.largest_magnitude(numbers, skip_nan=True)
     largest = max(float(numbers.max()), -float(numbers.min())) if numbers.size else 0.0
     if math.isnan(largest):
         return max(float(np.fmax.reduce(abs(c), None, initial=0.0)) for _, c in chunks(numbers))
@@ -187,13 +181,13 @@ def _largest(numbers: Any) -> float:
 
 
 def _from_list(values: Any, name: str) -> Any:
-    """Look for GPU arrays among a list's items only once NumPy has refused them."""
+    """Convert a list. It is searched for GPU arrays only if NumPy cannot convert it."""
     with suppress(RuntimeError, TypeError):
-        return _converted(values, READABLE, name)
-    return _converted(all_to_host(values), READABLE, name)
+        return _converted(values, NATIVE_DTYPES, name)
+    return _converted(gpu.all_to_host(values), NATIVE_DTYPES, name)
 
 
-def _converted(values: Any, dtype: Any, name: str) -> Any:
+def _converted(values: Any, dtype: DTypeLike | tuple[DTypeLike, ...], name: str) -> Any:
     try:
         matrix = check_array(values, "csr", dtype=dtype, input_name=name, ensure_all_finite=False)
     except TypeError as error:
@@ -205,19 +199,20 @@ def _converted(values: Any, dtype: Any, name: str) -> Any:
 
 
 def _common_dtype(dtypes: set[Any]) -> np.dtype[Any]:
-    """Find the dtype that holds all of a pandas frame's columns."""
+    """Return the dtype that can hold all of a pandas frame's columns."""
     plain = [getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype)) for dtype in dtypes]
-    if not (plain and _are_plain(plain, "fiub")):
-        return READABLE[0]
+    if not (plain and _have_kinds(plain, "fiub")):
+        return NATIVE_DTYPES[0]
     common = np.result_type(*plain)
-    return common if _are_plain(dtypes, "fiub") and common in READABLE else float_dtype(common)
+    is_native = _have_kinds(dtypes, "fiub") and common in NATIVE_DTYPES
+    return common if is_native else float_dtype(common)
 
 
 def _as_csr(values: Any, name: str) -> Any:
-    if not (values.format == "csr" and csr.is_sound(values)):
-        return csr.rebuilt(values, float_dtype(values.dtype), name)
-    # An object of our own keeps the arrays alive for native code, whatever the user's is given
-    # meanwhile, and has none of its cached flags.
+    if not (values.format == "csr" and csr.is_valid(values)):
+        return csr.to_valid(values, float_dtype(values.dtype), name)
+    # A new object keeps the arrays alive for native code, even if the user's matrix is given
+    # other arrays meanwhile. It also has none of that matrix's cached flags.
     return scipy.sparse.csr_array(values)
 
 

@@ -1,4 +1,4 @@
-"""How much memory there is, and how much of it a call may fill with data."""
+"""Finds how much memory the process has, and how much of it data may take."""
 
 import math
 from functools import cache
@@ -6,8 +6,8 @@ from pathlib import Path
 
 from ann_accel.forking import IMPORT_LOCK
 
-SMALL_BYTES = 64 << 20  # Less data than this fits any machine, and any card.
-DEFAULT_BUDGET = 512 << 20  # More would not make a stream faster or better mixed.
+SMALL_BYTES = 64 << 20  # Less data than this fits any machine, and any GPU.
+DEFAULT_BUDGET = 512 << 20  # More would not make a stream faster or better shuffled.
 
 _MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
@@ -28,6 +28,7 @@ def _container_limit() -> float:
 
 @cache
 def usable() -> int:
+    """Return the bytes of physical memory, or the container's limit if that is lower."""
     with IMPORT_LOCK:
         import psutil  # Small jobs never pay for this import.
 
@@ -35,9 +36,10 @@ def usable() -> int:
 
 
 def data_limit() -> int:
-    """Return what data may safely take."""
+    """Return the bytes that data may safely take, which is a quarter of the usable memory."""
     return usable() // 4
 
 
 def budget(max_memory: float | None) -> int:
+    """Return the bytes that streamed data may take: `max_memory`, or else a default."""
     return int(max_memory or min(DEFAULT_BUDGET, data_limit()))

@@ -19,8 +19,8 @@ _REMEDIES = {
 _MISSING_TYPES = ("NoneType", "NAType", "NaTType")
 
 
-def explained(error: Exception, values: Any, name: str) -> Exception | None:
-    """Return an error that names the column which a conversion failed on, if there is one."""
+def explain(error: Exception, values: Any, name: str) -> Exception | None:
+    """Return an error that names the first column with a value that is not a number, or None."""
     with suppress(RuntimeError, TypeError, ValueError):  # It may not even be a table.
         for label, column in _columns(values):
             if (culprit := _first_non_number(column)) is None:
@@ -49,7 +49,7 @@ def _columns(values: Any) -> list[tuple[Any, Any]]:
     return list(zip(names_of(values), columns, strict=True))
 
 
-def _first_non_number(column: Any) -> Any:
+def _first_non_number(column: Any) -> object:
     array = np.asarray(column)
     if array.dtype.kind in "fiubc":
         return None

@@ -1,7 +1,7 @@
-"""One number as people write it: with separators, a currency, a unit, or as a time of day.
+"""Parses one number as people write it: with separators, a currency, a unit, or as h:mm.
 
-The functions here only take the text apart, and `float` reads the digits. Which of two possible
-readings is meant is a question for the whole column, which `tabular.numbers` answers.
+Text such as "1,234" has two possible values, and both are returned. `tabular.numbers` chooses
+between them by looking at the whole column.
 """
 
 import re
@@ -9,11 +9,11 @@ import unicodedata
 from functools import lru_cache
 from typing import NamedTuple
 
-from ann_accel.data.time_text import LONGEST, clock_seconds
+from ann_accel.data.time_text import MAX_LENGTH, clock_seconds
 
 CLOCK = "h:mm"  # the unit of a time of day or a stopwatch reading, whose value is in seconds
 # These currencies are also the starts of codes and versions, as in "R10.9", "RM101" and "PHP 7.4".
-LOOSE_CURRENCIES = re.compile(r"R|RM|S/|S?Fr\.?|THB|MYR|IDR|PHP|VND|TWD|ILS|SAR|EGP|NGN|UAH|RON")
+AMBIGUOUS_UNITS = re.compile(r"R|RM|S/|S?Fr\.?|THB|MYR|IDR|PHP|VND|TWD|ILS|SAR|EGP|NGN|UAH|RON")
 
 _PLAIN_SIGNS = str.maketrans({"\u2212": "-", "\u2013": "-", "\u2019": "'"})
 _PARTS = re.compile(r"(\D*?)([.,]?\d(?:[\d.,' ]*\d)?(?:[eE][+-]?\d+)?)(.*)")
@@ -26,14 +26,14 @@ _CURRENCY_WORD = re.compile(
 
 
 def _grammar(mark: str, separators: str) -> re.Pattern[str]:
-    """Digits come in groups of three, or of two before the last three as in India."""
+    """Match digits in groups of three, or in groups of two before the last three, as in India."""
     grouped = rf"[1-9]\d{{0,2}}([{separators}])(\d{{3}}\2)*\d{{3}}|[1-9]\d?(,\d\d)+,\d{{3}}"
     if "," not in separators:
         grouped = grouped.partition("|")[0]
     return re.compile(rf"({grouped}|\d*)([{mark}]\d+)?([eE][+-]?\d+)?")
 
 
-# For each decimal mark, the digits that it allows and the way to make them plain.
+# For each decimal mark, the pattern of valid digits and the table that makes `float` read them.
 _NOTATIONS = {
     ".": (_grammar(".", ",' "), str.maketrans("", "", ",' ")),
     ",": (_grammar(",", ".' "), str.maketrans(",", ".", ".' ")),
@@ -41,7 +41,7 @@ _NOTATIONS = {
 
 
 class Quantity(NamedTuple):
-    """The two values differ only for text such as "1,234", which either decimal mark can read."""
+    """A parsed number, with its value if the decimal mark is a point and if it is a comma."""
 
     with_point: float
     with_comma: float
@@ -49,9 +49,9 @@ class Quantity(NamedTuple):
     unit: str
 
 
-def quantity(text: str) -> Quantity | None:
-    """Return what a text says, or None if it is not a number."""
-    if len(text) > LONGEST:
+def parse_quantity(text: str) -> Quantity | None:
+    """Parse a text, or return None if it is not a number."""
+    if len(text) > MAX_LENGTH:
         return None
     if not text.isascii():
         text = unicodedata.normalize("NFKC", text).translate(_PLAIN_SIGNS)
@@ -96,7 +96,7 @@ def _sign_and_unit(before: str, after: str) -> tuple[int, str] | None:
         after = after[:-1]
     else:
         sign, before = 1, before.removeprefix("+")
-    if before and not (is_currency(before) or before == "%" or LOOSE_CURRENCIES.fullmatch(before)):
+    if before and not (is_currency(before) or before == "%" or AMBIGUOUS_UNITS.fullmatch(before)):
         return None
     if after and not (is_symbol(after) or _UNIT_WORD.fullmatch(after)):
         return None

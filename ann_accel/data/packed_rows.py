@@ -5,22 +5,25 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from ann_accel.data.array_builder import ArrayBuilder
-
-CACHED_BYTES = 512 << 10  # Rows are packed and unpacked so many at a time.
+from ann_accel.data.matrices import CACHED_BYTES
 
 
 class PackedRows:
-    """Rows go in and come out in one `dtype`. In the file, each is a record.
+    """Stores rows as NumPy records in a file, and converts them from and to one `dtype`.
 
-    A record has a field for each of the columns' own dtypes. With `has_gaps`, it also has a bit for
-    each column that marks NaN, which integers cannot hold.
+    A record has a field for each dtype among the columns. With `has_missing`, it also has a bit for
+    each column that marks a missing value, since integers cannot hold NaN.
     """
 
     def __init__(
-        self, n_rows: int, column_dtypes: Sequence[np.dtype[Any]], dtype: Any, has_gaps: bool
+        self,
+        n_rows: int,
+        column_dtypes: Sequence[np.dtype[Any]],
+        dtype: DTypeLike,
+        has_missing: bool,
     ) -> None:
         self.shape, self.dtype = (n_rows, len(column_dtypes)), np.dtype(dtype)
         groups: dict[str, list[int]] = {}
@@ -29,15 +32,15 @@ class PackedRows:
             groups.setdefault(stored.name, []).append(column)
         self._columns = {name: _as_index(columns) for name, columns in groups.items()}
         fields = [(name, name, (len(columns),)) for name, columns in groups.items()]
-        self._marks_gaps = has_gaps and any(np.dtype(name).kind != "f" for name in groups)
-        if self._marks_gaps:
-            fields.append(("gaps", "uint8", (math.ceil(self.shape[1] / 8),)))
+        self._has_mask = has_missing and any(np.dtype(name).kind != "f" for name in groups)
+        if self._has_mask:
+            fields.append(("missing", "uint8", (math.ceil(self.shape[1] / 8),)))
         self._record = np.dtype(fields)
         self._step = max(CACHED_BYTES // (self.shape[1] * self.dtype.itemsize), 1)
         self._builder = ArrayBuilder(n_rows, on_disk=True)
 
     def saves_space(self) -> bool:
-        """Return whether the file is enough smaller than a plain one to be worth unpacking."""
+        """Return whether packing shrinks the file enough to be worth the time to unpack."""
         return self._record.itemsize <= 0.9 * self.shape[1] * self.dtype.itemsize
 
     def add(self, rows: NDArray[Any]) -> None:
@@ -45,10 +48,10 @@ class PackedRows:
         for first in range(0, len(rows), self._step):
             part = rows[first : first + self._step]
             records = np.empty(len(part), self._record)
-            if self._marks_gaps:
-                gaps = np.isnan(part)
-                records["gaps"] = np.packbits(gaps, axis=1)
-                part = np.where(gaps, 0, part)
+            if self._has_mask:
+                missing = np.isnan(part)
+                records["missing"] = np.packbits(missing, axis=1)
+                part = np.where(missing, 0, part)
             for name, columns in self._columns.items():
                 records[name] = part[:, columns]
             self._builder.add(records)
@@ -65,9 +68,9 @@ class PackedRows:
             part = out[first : first + len(records)]
             for name, columns in self._columns.items():
                 part[:, columns] = records[name]
-            if self._marks_gaps:
-                gaps = np.unpackbits(records["gaps"], axis=1, count=self.shape[1])
-                np.copyto(part, np.nan, where=gaps.view(bool))
+            if self._has_mask:
+                missing = np.unpackbits(records["missing"], axis=1, count=self.shape[1])
+                np.copyto(part, np.nan, where=missing.view(bool))
         return out
 
     def __getitem__(self, rows: slice) -> NDArray[Any]:
@@ -76,6 +79,6 @@ class PackedRows:
 
 
 def _as_index(columns: list[int]) -> slice | NDArray[Any]:
-    """Adjacent columns are copied much faster through a slice."""
+    """Return a slice if the columns are adjacent, which is much faster, or else an array."""
     are_adjacent = columns[-1] - columns[0] + 1 == len(columns)
     return slice(columns[0], columns[-1] + 1) if are_adjacent else np.array(columns)

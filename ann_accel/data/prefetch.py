@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 def prefetch(items: Iterable[T]) -> Generator[T, None, None]:
-    """Make each item on a thread while the one before it is in use."""
+    """Yield the items, producing each on a background thread while the previous one is in use."""
     iterator = iter(items)
     with ThreadPool(1, "ann_accel-reader") as reader:
         coming = reader.submit(next, iterator, None)

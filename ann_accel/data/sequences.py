@@ -1,4 +1,4 @@
-"""Sequences, to one matrix of all their time steps and the bounds between them."""
+"""Converts sequences to one matrix of all their time steps, and the offset of each sequence."""
 
 from itertools import pairwise
 from typing import Any
@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ann_accel.data import resident as gpu
 from ann_accel.data.matrices import as_numbers, column_names, refuse_masked
-from ann_accel.data.resident import adopted, concatenated, host_array, is_cupy, own_device, to_host
+from ann_accel.data.resident import host_array, is_cupy, own_device, to_host
 
 Bounds = NDArray[np.int64]
 
@@ -18,7 +19,7 @@ _FORMS = (
 
 
 def is_3d(X: Any) -> bool:
-    """Tell a 3-D array from a list of sequences."""
+    """Return whether X is a 3-D array, as opposed to a list of sequences."""
     return len(getattr(X, "shape", ())) == 3
 
 
@@ -28,9 +29,9 @@ def _is_list(values: Any) -> bool:
 
 
 def as_sequences(X: Any, name: str, resident: bool) -> tuple[Any, Bounds, Any]:
-    """Return the steps as `as_numbers` would, their bounds, and the first sequence as given."""
+    """Return the matrix of all time steps, the offsets, and the first sequence unchanged."""
     if is_3d(X):
-        X = adopted(X) if resident else to_host(X)
+        X = gpu.as_cupy_or_host(X) if resident else to_host(X)
         X = X if is_cupy(X) else np.asanyarray(X)
         if not X.size:
             raise ValueError(f"{name} is empty: it has shape {X.shape}.")
@@ -38,18 +39,18 @@ def as_sequences(X: Any, name: str, resident: bool) -> tuple[Any, Bounds, Any]:
             steps = as_numbers(X.reshape(-1, X.shape[2]), name, resident)
         return steps, np.arange(len(X) + 1) * X.shape[1], X[0]
     if not (_is_list(X) and len(X)):
-        raise ValueError(f"{name} must be {_FORMS}. It is {_described(X)}.")
+        raise ValueError(f"{name} must be {_FORMS}. It is {_describe(X)}.")
     given = list(X)
     if _are_alike(given):
         arrays, steps = given, np.concatenate(given)
     else:
         arrays = _checked(given, name, resident)
-        steps = concatenated(arrays)
+        steps = gpu.concatenated(arrays)
     return as_numbers(steps, name, resident), np.cumsum([0, *map(len, arrays)]), given[0]
 
 
 def _are_alike(given: list[Any]) -> bool:
-    """Tell plain matrices of one dtype and width, none empty, far quicker than `_checked` would."""
+    """Return whether all are non-empty NumPy matrices of one dtype and width. This is fast."""
     if set(map(type, given)) != {np.ndarray}:
         return False
     (dtype, widths), *others = {(array.dtype, array.shape[1:]) for array in given}
@@ -59,11 +60,11 @@ def _are_alike(given: list[Any]) -> bool:
 def _checked(given: list[Any], name: str, resident: bool) -> list[Any]:
     arrays = []
     for i, sequence in enumerate(given):
-        array = adopted(sequence) if resident else to_host(sequence)
+        array = gpu.as_cupy_or_host(sequence) if resident else to_host(sequence)
         plain = (type(array) is np.ndarray or is_cupy(array)) and array.dtype.kind in "fiub"
         shape = array.shape if plain else np.shape(host_array(array))
         if len(shape) != 2:
-            raise ValueError(f"{name} must be {_FORMS}. Its item {i} is {_described(sequence)}.")
+            raise ValueError(f"{name} must be {_FORMS}. Its item {i} is {_describe(sequence)}.")
         if not shape[0]:
             raise ValueError(f"Sequence {i} of {name} has no steps.")
         arrays.append(array if plain else as_numbers(array, f"{name}[{i}]"))
@@ -77,7 +78,7 @@ def _checked(given: list[Any], name: str, resident: bool) -> list[Any]:
     return arrays
 
 
-def _described(values: Any) -> str:
+def _describe(values: object) -> str:
     shape = getattr(values, "shape", None)
     return f"a {type(values).__name__}" + ("" if shape is None else f" of shape {tuple(shape)}")
 
@@ -94,7 +95,7 @@ def _lengths(values: Any) -> list[int] | None:
 
 
 def has_steps(values: Any, bounds: Bounds) -> bool:
-    """Tell whether targets or weights look as if they had an entry for each time step."""
+    """Return whether targets or weights appear to have an entry for each time step."""
     if (lengths := _lengths(values)) is None:
         return False
     fits = lengths == np.diff(bounds).tolist() and max(lengths) > 1
@@ -102,19 +103,19 @@ def has_steps(values: Any, bounds: Bounds) -> bool:
 
 
 def is_ambiguous_target(y: Any, bounds: Bounds) -> bool:
-    """Tell whether y could hold one target for each step, or as many outputs for each sequence."""
+    """Return whether y could be one target for each step, or several for each sequence."""
     steps = np.diff(bounds)
     is_matrix = steps.min() == steps.max() > 1 and _lengths(y) == steps.tolist()
     return bool(is_matrix and np.ndim(host_array(y)) == 2)
 
 
 def join_steps(values: Any, bounds: Bounds, name: str) -> Any:
-    """Return values for each step of each sequence as one array, with a row for each step."""
+    """Concatenate the values of all sequences into one array, with a row for each time step."""
     values = to_host(values)
     lengths = _lengths(values)
     expected = np.diff(bounds).tolist()
     if lengths is None or len(lengths) != len(expected):
-        found = _described(values) if lengths is None else f"{len(lengths)} long"
+        found = _describe(values) if lengths is None else f"{len(lengths)} long"
         raise ValueError(
             f"{name} must have an entry for each step of {len(expected)} sequences, but it is "
             f"{found}."
@@ -135,7 +136,7 @@ def join_steps(values: Any, bounds: Bounds, name: str) -> Any:
 
 
 def split_steps(values: Any, bounds: Bounds, as_block: bool) -> Any:
-    """Undo `join_steps`."""
+    """Undo `join_steps`. The result is one array if `as_block`, or else a list of arrays."""
     if as_block:
         with own_device(values):
             return values.reshape(len(bounds) - 1, -1, *values.shape[1:])

@@ -1,4 +1,4 @@
-"""Data that may not fit in memory, read a run of rows at a time: arrays on disk."""
+"""Reads data that may not fit in memory, such as arrays on disk, in chunks of rows."""
 
 import math
 import mmap
@@ -12,17 +12,17 @@ from numpy.typing import NDArray
 
 from ann_accel.data import memory
 from ann_accel.data.array_builder import ArrayBuilder
-from ann_accel.data.matrices import READABLE, RowError, float_dtype
+from ann_accel.data.matrices import NATIVE_DTYPES, RowError, float_dtype
 from ann_accel.data.prefetch import prefetch
 from ann_accel.data.resident import host_array
 from ann_accel.data.targets import as_target_array
 
-CHUNK_BYTES = 16 << 20  # Larger ones are no faster to check, convert or predict.
+CHUNK_BYTES = 16 << 20  # Larger chunks are no faster to check, convert or predict.
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """Consecutive rows of a source. An estimator takes it in the place of X."""
+    """Consecutive rows of a source, from row `first` on. An estimator accepts it as X."""
 
     source: "Source"
     first: int
@@ -32,7 +32,7 @@ class Chunk:
 
     @contextmanager
     def locating_errors(self) -> Iterator[None]:
-        """Make errors about these rows name their place in the source."""
+        """Make errors about these rows give their row numbers and file in the whole source."""
         try:
             yield
         except RowError as error:
@@ -43,24 +43,25 @@ class Chunk:
             rows = len(self.y if self.X is None else self.X)
             if rows == self.source.n_rows:
                 raise
-            raise ValueError(f"In {self.source.span(self.first, rows)}: {error}") from error
+            span = f"rows {self.first} to {self.first + rows - 1}{self.source.file_of(self.first)}"
+            raise ValueError(f"In {span}: {error}") from error
 
 
 def values_and_header(X: Any) -> tuple[Any, Any]:
-    """Return X's values, and for a chunk, the object that has its columns' names."""
+    """Return X's values and, if X is a chunk, an empty table that has its column names."""
     return (X.X, X.source.header) if isinstance(X, Chunk) else (X, None)
 
 
 class Source:
-    """X, and optionally y and sample weights, of any size."""
+    """The base class for reading X, and optionally y and sample weights, in chunks."""
 
     n_rows: int
     is_counted = True  # Otherwise `n_rows` is not known, and the rows can be read only once.
     row_bytes: int
-    column_dtypes: list[np.dtype[Any]]  # as they are stored, which may be narrower than a chunk
+    column_dtypes: list[np.dtype[Any]]  # in storage, which may be narrower than a chunk's dtype
     header: Any  # a stand-in for X that has its columns, with their names if there are any
-    array: Any = None  # X, if any rows can be sliced from it
-    storage_chunk_rows: float = math.inf  # the rows that its storage decodes at once
+    array: Any = None  # X itself, if it allows random access to its rows
+    storage_chunk_rows: float = math.inf  # the rows that the file format decodes at once
 
     def __init__(self, y: Any, weight: Any) -> None:
         self._keep_labels(y, weight)
@@ -84,7 +85,7 @@ class Source:
             raise ValueError("X has 0 samples.")
 
     def chunks(self, budget: int, inputs: bool = True) -> Iterator[Chunk]:
-        """Read all the rows in order. Without `inputs`, the chunks' X is None."""
+        """Yield all rows in order, within `budget` bytes. Without `inputs`, X is not read."""
         size = self.rows_per_chunk(budget)
         for first in range(0, self.n_rows, size):
             rows = slice(first, min(first + size, self.n_rows))
@@ -92,31 +93,26 @@ class Source:
             yield Chunk(self, first, X, *self._labels(rows))
 
     def prefetched(self, budget: int) -> Generator[Chunk, None, None]:
-        """Read all the rows in order, each chunk while the one before it is in use."""
+        """Yield the chunks, reading each on a background thread while the last is in use."""
         return prefetch(self.chunks(budget))
 
     def rows_per_chunk(self, budget: int) -> int:
-        """A chunk may be held several times over, and at twice its width."""
+        """Return a chunk size that leaves space in the budget for several widened copies."""
         rows = max(min(CHUNK_BYTES, budget // 16) // (self.row_bytes + 16), 1)
-        whole = (
-            self.storage_chunk_rows * self.row_bytes <= budget // 4
-        )  # Part of a chunk costs as much.
-        return (
-            int(max(rows // self.storage_chunk_rows, 1) * self.storage_chunk_rows)
-            if whole
-            else rows
-        )
+        stored = self.storage_chunk_rows  # Part of a stored chunk costs as much to read as all.
+        fits = stored * self.row_bytes <= budget // 4
+        return int(max(rows // stored, 1) * stored) if fits else rows
 
     def _labels(self, rows: slice) -> list[Any]:
         parts = {"y": self._y, "sample_weight": self._weight}
         return [read(a, rows, name) if np.ndim(a) else a for name, a in parts.items()]
 
     def whole(self, budget: int, narrow: bool = False) -> Chunk:
-        """Return all rows, with X mapped from a file unless it is small, and the rest in memory.
+        """Return all rows as one chunk, whose X is a memory-mapped file unless it is small.
 
-        With `narrow`, a file of whole numbers keeps their dtype, unless some are missing.
+        With `narrow`, integers keep their dtype in that file, unless some are missing.
         """
-        if isinstance(self.array, np.ndarray) and self.array.dtype in READABLE:
+        if isinstance(self.array, np.ndarray) and self.array.dtype in NATIVE_DTYPES:
             return Chunk(self, 0, self.array, *self._labels(slice(0, self.n_rows)))
         on_disk = self.n_rows * self.row_bytes > budget // 2
         own = np.result_type(*set(self.column_dtypes)) if narrow and on_disk else np.dtype(float)
@@ -127,24 +123,20 @@ class Source:
             if narrow and np.isnan(chunk.X).any():
                 del X
                 return self.whole(budget)
-            odd = chunk.X.dtype.kind in "fiu" and chunk.X.dtype not in READABLE
+            odd = chunk.X.dtype.kind in "fiu" and chunk.X.dtype not in NATIVE_DTYPES
             dtype = own if narrow else float_dtype(chunk.X.dtype) if odd else chunk.X.dtype
             X.add(chunk.X.astype(dtype, copy=False))
             ys.append(chunk.y)
             weights.append(chunk.weight)
-        y, weight = _joined(ys), _joined(weights)
-        return Chunk(self, 0, X.result(), y, weight)
+        return Chunk(self, 0, X.result(), _concatenate(ys), _concatenate(weights))
 
     def file_of(self, row: int) -> str:
-        """Return words that follow a row's number, and name the file that holds it."""
+        """Return the text that follows a row number in an error message, to name its file."""
         return ""
 
-    def span(self, first: int, rows: int) -> str:
-        return f"rows {first} to {first + rows - 1}{self.file_of(first)}"
 
-
-def _joined(parts: list[Any]) -> Any:
-    """None, or a single number, is the same in every chunk."""
+def _concatenate(parts: list[Any]) -> Any:
+    """Concatenate the chunks' labels. None or a single number is the same in every chunk."""
     return np.concatenate(parts) if np.ndim(parts[0]) else parts[0]
 
 
@@ -160,28 +152,26 @@ class ArraySource(Source):
 
 
 def is_on_disk(array: Any) -> bool:
+    """Return whether this is a memory map, an HDF5 dataset or a Zarr array."""
     if isinstance(array, np.memmap):
         return getattr(array, "_mmap", None) is not None  # Arithmetic on one gives a plain array.
     return type(array).__module__.partition(".")[0] in ("h5py", "zarr") and hasattr(array, "shape")
 
 
 def as_row_major(X: Any, max_memory: float | None) -> Any:
-    """Copy a column-major array, as most data frames give, if it is in memory and there is room.
+    """Return a row-major copy of a column-major array, if it is in memory and fits the budget.
 
-    Otherwise each number of a shuffled row would miss the cache.
+    Most data frames are column-major, and each value of a shuffled row would then miss the cache.
     """
-    if (
-        not isinstance(X, np.ndarray)
-        or abs(X.strides[1]) <= abs(X.strides[0])
-        or is_on_disk(X.base)
-    ):
+    is_column_major = isinstance(X, np.ndarray) and abs(X.strides[1]) > abs(X.strides[0])
+    if not is_column_major or is_on_disk(X.base):
         return X
     is_small = X.nbytes <= (max_memory or memory.SMALL_BYTES)
     return np.ascontiguousarray(X) if is_small or X.nbytes <= memory.budget(max_memory) else X
 
 
 def check_mapping(array: Any, name: str) -> None:
-    """Touching a mapped page that its file no longer has would kill the process."""
+    """Raise an error if a memory map's file was truncated, since reading it would crash."""
     if (mapping := getattr(array, "_mmap", None)) is None:
         return
     skipped = array.offset - array.offset % mmap.ALLOCATIONGRANULARITY

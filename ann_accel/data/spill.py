@@ -1,4 +1,4 @@
-"""Where data that exceeds `max_memory` is written: temporary files on a disk."""
+"""Chooses a directory on disk for the temporary files of data that exceeds `max_memory`."""
 
 import os
 import tempfile
@@ -40,23 +40,23 @@ def _is_in_memory(path: str) -> bool:
 
 
 def warn_if_in_memory() -> None:
-    """Say so if there is no disk to write to."""
+    """Warn if temporary files have to go to a file system that is in RAM."""
     if _is_in_memory(place := directory()):
         warnings.warn(
             f"Temporary files go to {place}, which is in RAM, because no writable disk was found. "
-            "They come on top of max_memory. Point TMPDIR to a disk.",
+            "They use memory beyond max_memory. Point TMPDIR to a disk.",
             stacklevel=2,
         )
 
 
 @contextmanager
 def writing(needed: str) -> Iterator[None]:
-    """Make a failed write say how much room is `needed`, where, and what to do about it."""
+    """Add to the error of a failed write how much space is `needed`, where, and what to do."""
     try:
         yield
     except OSError as error:
         raise OSError(
             error.errno,
             f"{error.strerror}: training needs {needed} in {directory()}. Point TMPDIR to a disk "
-            "with more room.",
+            "with more free space.",
         ) from None

@@ -1,4 +1,4 @@
-"""Weighted statistics of a matrix's columns, over some of its rows, leaving NaN out."""
+"""Computes weighted statistics of a matrix's columns over selected rows, ignoring NaN."""
 
 from functools import reduce
 from typing import Any, NamedTuple
@@ -13,8 +13,8 @@ from ann_accel.data.resident import take, to_host
 Floats = NDArray[np.float64]
 Rows = NDArray[np.int64]
 
-MEDIAN_NUMBERS = 1 << 22  # that are read at once; several columns share a cache line
-ROUNDING = 1e-13  # A spread below this share of the mean is only the arithmetic's.
+MEDIAN_NUMBERS = 1 << 22  # Columns are read in blocks of this many values.
+ROUNDING = 1e-13  # A standard deviation below this fraction of the mean is rounding error.
 
 
 class ColumnStats(NamedTuple):
@@ -23,15 +23,16 @@ class ColumnStats(NamedTuple):
     squares: Floats  # the weighted sum of squared deviations
 
     def merged(self, other: "ColumnStats") -> "ColumnStats":
-        weight, gap = self.weight + other.weight, other.mean - self.mean
+        """Return the statistics of both sets of rows together, by Chan's parallel formula."""
+        weight, delta = self.weight + other.weight, other.mean - self.mean
         share = _ratio(other.weight, weight)
-        squares = self.squares + other.squares + gap * (gap * self.weight * share)
-        return ColumnStats(weight, self.mean + gap * share, squares)
+        squares = self.squares + other.squares + delta * (delta * self.weight * share)
+        return ColumnStats(weight, self.mean + delta * share, squares)
 
     def filled(self, values: Floats, total_weight: float) -> "ColumnStats":
-        return self.merged(
-            ColumnStats(np.maximum(total_weight - self.weight, 0), values, 0 * values)
-        )
+        """Return the statistics after missing entries have been imputed with `values`."""
+        missing = np.maximum(total_weight - self.weight, 0)
+        return self.merged(ColumnStats(missing, values, 0 * values))
 
     def scale(self) -> Floats:
         """Return the standard deviation, or one for a constant column."""
@@ -46,7 +47,7 @@ def _ratio(a: Floats, b: Floats) -> Floats:
 
 
 def column_stats(X: Any, rows: Rows, weight: Floats) -> ColumnStats:
-    """`weight` has an entry for each of `rows`."""
+    """Return each column's statistics over `rows`. `weight` has an entry for each such row."""
     if scipy.sparse.issparse(X):
         return _sparse_stats(X[rows], weight)
     size = max(CHUNK_NUMBERS // X.shape[1], 16)
@@ -56,23 +57,23 @@ def column_stats(X: Any, rows: Rows, weight: Floats) -> ColumnStats:
 
 def _dense_stats(block: Any, weight: Floats) -> ColumnStats:
     values = to_host(block).astype(np.float64)
-    gaps = np.isnan(values)
+    missing = np.isnan(values)
     total = np.full(values.shape[1], weight.sum())
-    if gaps.any():
-        total = np.einsum("i,ij", weight, ~gaps)
-        values[gaps] = 0.0
+    if missing.any():
+        total = np.einsum("i,ij", weight, ~missing)
+        values[missing] = 0.0
     mean = _ratio(np.einsum("i,ij", weight, values), total)  # BLAS would leave threads spinning.
     values -= mean
-    values[gaps] = 0.0
+    values[missing] = 0.0
     return ColumnStats(total, mean, np.einsum("i,ij", weight, values * values))
 
 
-def _sparse_stats(X: Any, weight: Floats) -> ColumnStats:
+def _sparse_stats(X: scipy.sparse.csr_array, weight: Floats) -> ColumnStats:
     X.sum_duplicates()
     each = weight.repeat(np.diff(X.indptr))
     known = ~np.isnan(X.data)
 
-    def by_column(terms: Any) -> Floats:
+    def by_column(terms: Floats) -> Floats:
         return np.bincount(X.indices, np.where(known, terms, 0.0), X.shape[1]).astype(np.float64)
 
     stored = by_column(each)
@@ -84,13 +85,13 @@ def _sparse_stats(X: Any, weight: Floats) -> ColumnStats:
 
 
 def medians(X: Any, rows: Rows, weight: Floats) -> Floats:
-    """Return NaN for a column that has no value."""
+    """Return each column's weighted median over `rows`, or NaN if it has no value there."""
     result = np.zeros(X.shape[1])
     if scipy.sparse.issparse(X):
         X = X[rows].tocsc()
         X.sum_duplicates()
         columns = np.arange(X.shape[1]).repeat(np.diff(X.indptr))
-        # Where zeros outweigh the other values, the median is zero. A gap is on neither side.
+        # Where zeros outweigh the other values, the median is zero. NaN counts for neither.
         against_zero = weight[X.indices] * (2 - np.isnan(X.data))
         for j in np.flatnonzero(np.bincount(columns, against_zero, len(result)) >= weight.sum()):
             result[j] = _median(X[:, [j]].toarray()[:, 0], weight)
@@ -117,8 +118,9 @@ def _median(values: NDArray[Any], weight: Floats) -> float:
 
 
 def incomplete_rows(X: Any) -> NDArray[np.bool_]:
+    """Return a mask of the rows that contain NaN."""
     if not scipy.sparse.issparse(X):
         return np.concatenate([np.isnan(chunk).any(axis=1) for _, chunk in chunks(X)])
-    marks = np.zeros(X.shape[0], bool)
-    marks[X.indptr.searchsorted(np.flatnonzero(np.isnan(X.data)), "right") - 1] = True
-    return marks
+    mask = np.zeros(X.shape[0], bool)
+    mask[X.indptr.searchsorted(np.flatnonzero(np.isnan(X.data)), "right") - 1] = True
+    return mask

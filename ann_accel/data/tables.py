@@ -1,4 +1,4 @@
-"""Raw tables as named columns, and a column's values as numbers, times or category keys."""
+"""Reads the columns of a raw table, and converts values to numbers, times or category keys."""
 
 import datetime
 import json
@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import compress
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -16,14 +17,16 @@ from numpy.typing import NDArray
 from sklearn.utils import check_array
 
 from ann_accel.data.arrow_index import is_generated_index_name, pandas_index_columns
+from ann_accel.data.frames import as_table
 from ann_accel.data.matrices import column_names, is_missing
 from ann_accel.data.resident import host_array
+from ann_accel.data.statistics import Floats
 from ann_accel.data.zarr_chunks import warn_of_absent_chunks
 
-Floats = NDArray[np.float64]
+Name = str | int  # of a column
 
 FEW_ROWS = 16  # Up to here a table is read as Python objects, which takes far fewer calls.
-# Among numbers or times, these stand for a missing value.
+# In a column of numbers or times, these texts stand for a missing value.
 _BLANKS = frozenset({"", "?", "na", "n/a", "#n/a", "nan", "nat", "none", "null", "-"})
 _LOADERS = ("collect", "to_table", "read_all")  # of lazy frames, datasets and streams
 _TRUTHS = {"true": 1.0, "false": 0.0}
@@ -33,8 +36,8 @@ _SECOND = np.timedelta64(1, "s")
 _EPOCH = datetime.datetime(1970, 1, 1)
 
 
-def as_name(name: Any) -> str | int:
-    """Return a column's name as a file can hold it."""
+def as_name(name: object) -> Name:
+    """Return a column name as an int or a str, which a model file can store."""
     return int(name) if isinstance(name, int | np.integer) else str(name)
 
 
@@ -42,7 +45,7 @@ class Table:
     """A pandas, polars or Arrow table, or a 2-D array, whose columns then have no names."""
 
     def __init__(self, X: Any, name: str = "X") -> None:
-        self.names: list[Any] | None = None
+        self.names: list[Name] | None = None
         self.cells: NDArray[Any] | None = None  # the whole table, if it is one array
         given = X
         is_pandas = hasattr(X, "iloc") and X.ndim == 2
@@ -58,9 +61,7 @@ class Table:
                 raise ValueError(
                     f"{name} has several columns named {twice!r}. Rename or drop all but one."
                 )
-            if type(X).__name__ == "RecordBatch":
-                X = import_module("pyarrow").table(X)
-            frame: Any = None if is_pandas else nw.from_native(X, eager_only=True)
+            frame: Any = None if is_pandas else nw.from_native(as_table(X), eager_only=True)
             self._frame = frame
             self.shape = X.shape
             if not all(self.shape):
@@ -80,41 +81,41 @@ class Table:
             return pandas_index_columns(self._X.schema)
         return [name for name in self.names or () if is_generated_index_name(name)]
 
-    def without(self, names: list[Any]) -> "Table":
+    def without(self, names: list[Name]) -> "Table":
         if not names or self.names is None:
             return self
-        kept = [place for place, name in enumerate(self.names) if name not in names]
+        kept = [i for i, name in enumerate(self.names) if name not in names]
         if not kept:
             raise ValueError(f"X has no column to use as a feature, only {self.names}.")
         if self._frame is None:
             return Table(self._X.iloc[:, kept])
         return Table(self._frame[:, kept].to_native())
 
-    def name_like(self, wanted: Any) -> Any:
-        """Return the one column with this name, whatever its case and spacing, or else None."""
+    def name_like(self, wanted: Name) -> Name | None:
+        """Return the column name that matches, ignoring case and spacing, or None unless unique."""
         names = self.names or []
         if wanted in names:
             return wanted
-        similar = [name for name in names if _folded(name) == _folded(wanted)]
+        similar = [name for name in names if _normalized(name) == _normalized(wanted)]
         return similar[0] if len(similar) == 1 else None
 
-    def native(self, name: Any) -> Any:
+    def native(self, name: Name) -> "nw.Series[Any]":
         """Return a column as a narwhals series."""
         return self._series((self.names or []).index(name))
 
     def periods(self, index: int) -> "Column | None":
-        """Return the starts of pandas periods, if the column has them as Arrow's ordinals."""
+        """Return a column as pandas periods if Arrow stores it as their ordinals, or else None."""
         if self.names is None or self._frame is None:
             return None
         frequency = _period_frequency(self._X, self.names[index])
         if frequency is None or not find_spec("pandas"):
             return None
-        ordinals, codes = self.column(index).distinct()
+        ordinals, codes = self.column(index).factorize()
         periods = import_module("pandas").PeriodIndex.from_ordinals(ordinals, freq=frequency)
         return Column(np.array([*periods, None], object)[codes])
 
     def is_categorical(self, index: int) -> bool:
-        """Whether the table itself calls the column a category."""
+        """Return whether the column has a categorical dtype."""
         return self.names is not None and self._series(index).dtype in (nw.Categorical, nw.Enum)
 
     def _series(self, index: int) -> Any:
@@ -135,8 +136,8 @@ class Table:
         return Column(np.fromiter(series.to_list(), object, len(series)))
 
 
-def _refuse_other_forms(X: Any, name: str) -> None:
-    """Say how to make a table of things that hold one, and whose own errors would not."""
+def _refuse_other_forms(X: object, name: str) -> None:
+    """Raise a helpful error for dicts, lazy frames and other inputs that need converting."""
     if isinstance(X, dict):
         form, remedy = "a dict", f"pandas.DataFrame({name})"
     elif isinstance(X, list | tuple) and X and isinstance(X[0], dict):
@@ -148,12 +149,12 @@ def _refuse_other_forms(X: Any, name: str) -> None:
     raise TypeError(f"{name} is {form}. Make it a data frame first, with {remedy}.")
 
 
-def _folded(name: Any) -> str:
+def _normalized(name: Name) -> str:
     return "_".join(str(name).casefold().split())
 
 
-def _period_frequency(X: Any, name: str) -> str | None:
-    """Arrow and polars keep a period's frequency in an extension type, or in a field's metadata."""
+def _period_frequency(X: Any, name: Name) -> str | None:
+    """Return the frequency of a column of pandas periods in Arrow or polars, or else None."""
     if hasattr(X, "get_column"):
         kind = X.get_column(name).dtype
         is_period = hasattr(kind, "ext_name") and kind.ext_name() == "pandas.period"
@@ -167,8 +168,8 @@ def _period_frequency(X: Any, name: str) -> str | None:
     return getattr(field.type, "freq", None)
 
 
-def _fits_numpy(series: Any, kind: Any) -> bool:
-    """Whether an array of numbers or times holds the column exactly."""
+def _fits_numpy(series: "nw.Series[Any]", kind: nw.dtypes.DType) -> bool:
+    """Return whether a NumPy array of numbers or times can hold the column exactly."""
     if kind in (nw.Int128, nw.UInt128):
         return False
     if kind in (nw.Int64, nw.UInt64, nw.Boolean):
@@ -181,15 +182,15 @@ def _objects(rows: list[tuple[Any, ...]]) -> NDArray[Any]:
     return np.fromiter(cells, object).reshape(len(rows), -1)
 
 
-class Distinct(NamedTuple):
-    items: list[Any]  # the values that occur in a column
-    codes: NDArray[np.int64]  # each row's place among them, or -1 if it is missing
+class Factorized(NamedTuple):
+    items: list[Any]  # the column's unique values
+    codes: NDArray[np.int64]  # each row's index in `items`, or -1 if it is missing
 
     def counts(self) -> NDArray[np.int64]:
         return np.bincount(self.codes + 1, minlength=len(self.items) + 1)[1:]
 
     def by_row(self, values: Floats) -> Floats:
-        """Spread a number for each item over the rows, with NaN for the missing ones."""
+        """Return each row's value, given one for each unique item. Missing rows get NaN."""
         return np.concatenate([values, (np.nan,)])[self.codes]
 
 
@@ -197,24 +198,24 @@ class Column(NamedTuple):
     values: NDArray[Any]
     has_zone: bool = False  # whether an array of times has been converted to UTC
 
-    def distinct(self) -> Distinct:
+    def factorize(self) -> Factorized:
         if self.values.dtype != object:
             values, codes = np.unique(self.values, return_inverse=True)
             items = list(values) if values.dtype.kind in "mM" else values.tolist()
-            gaps = values != values
+            missing = values != values
         else:
-            places: dict[Any, int] = {}
+            seen: dict[Any, int] = {}
             try:
-                codes = np.array([places.setdefault(v, len(places)) for v in self.values.tolist()])
+                codes = np.array([seen.setdefault(v, len(seen)) for v in self.values.tolist()])
             except TypeError as error:
                 raise TypeError(
                     f"an argument must be a string or a number, or a date ({error}). Drop the "
                     "column, or spread its lists or dicts over several columns"
                 ) from None
-            items = list(places)
-            gaps = is_missing(np.fromiter(items, object, len(items)))
-        present = [item for item, gap in zip(items, gaps.tolist(), strict=True) if not gap]
-        return Distinct(present, np.where(gaps, -1, (~gaps).cumsum() - 1)[codes])
+            items = list(seen)
+            missing = is_missing(np.fromiter(items, object, len(items)))
+        present = list(compress(items, (~missing).tolist()))
+        return Factorized(present, np.where(missing, -1, (~missing).cumsum() - 1)[codes])
 
     def numbers(self) -> Floats:
         """Return an array of numbers as floats, or one of durations as seconds."""
@@ -236,11 +237,12 @@ def as_seconds(time: datetime.datetime) -> float:
     return (time - epoch).total_seconds()
 
 
-def is_blank(value: Any) -> bool:
+def is_blank(value: object) -> bool:
     return isinstance(value, str) and value.strip().lower() in _BLANKS
 
 
-def as_number(value: Any) -> float:
+def as_number(value: object) -> float:
+    """Convert a cell to a float, which is NaN for a blank. Anything else raises ValueError."""
     if isinstance(value, str):
         text = value.strip().lower()
         if text in _BLANKS:
@@ -265,6 +267,7 @@ def as_number(value: Any) -> float:
 
 
 def as_time(value: Any) -> datetime.datetime | None:
+    """Convert a cell to a datetime, or to None for a blank. Anything else raises ValueError."""
     if isinstance(value, np.datetime64):
         value = value.astype("M8[us]").item()
     if is_blank(value):
@@ -280,7 +283,7 @@ def as_time(value: Any) -> datetime.datetime | None:
     raise ValueError(f"{value!r} is not a date in year-month-day form")
 
 
-def as_key(value: Any) -> str:
+def as_key(value: object) -> str:
     """Return a category's name, which is the same for 7, 7.0 and "7", and in any unit of time."""
     if isinstance(value, _DURATIONS):
         return f"{as_number(value)} s"

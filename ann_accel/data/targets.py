@@ -1,4 +1,4 @@
-"""What goes with the inputs: targets and sample weights."""
+"""Converts and checks targets and sample weights."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ def as_target_array(y: Any, warn: bool = True) -> NDArray[Any]:
     if isinstance(given, list | tuple) and _may_have_lost_values(y):
         y = host_array(given, object)
     elif y.dtype.kind == "f" and not isinstance(given, np.ndarray) and np.isnan(y).any():
-        # A column of whole numbers or categories with gaps has been turned into floats.
+        # A column of whole numbers or categories with missing values has been turned into floats.
         for name in ("to_pylist", "to_list", "tolist"):
             if listing := getattr(given, name, None):
                 y = np.array(listing(), dtype=object)
@@ -33,7 +33,7 @@ def as_target_array(y: Any, warn: bool = True) -> NDArray[Any]:
     return column_or_1d(y, warn=warn) if y.shape[1:] == (1,) else y
 
 
-def _dense(y: Any) -> NDArray[Any]:
+def _dense(y: scipy.sparse.sparray) -> NDArray[Any]:
     """Expand a sparse target, to one byte an entry if it only marks labels."""
     y = scipy.sparse.csr_array(y, copy=True)
     y.sum_duplicates()
@@ -41,7 +41,7 @@ def _dense(y: Any) -> NDArray[Any]:
 
 
 def _may_have_lost_values(y: NDArray[Any]) -> bool:
-    """NumPy turns a NaN among strings into a word, and very large integers into floats."""
+    """Return whether NumPy may have turned a NaN into the text "nan", or integers into floats."""
     if y.dtype.kind == "U":
         return bool((y == "nan").any())
     return y.dtype.kind == "f" and bool((y >= 2.0**53).any())
@@ -67,12 +67,12 @@ def as_weights(sample_weight: Any, n_rows: int) -> NDArray[Any] | None:
     return weight
 
 
-def check_weights(weight: NDArray[Any] | None, dtype: Any = np.float64) -> None:
-    """Refuse the weights of a whole data set if they leave nothing to learn from."""
+def check_weights(weight: NDArray[Any] | None, dtype: type | np.dtype[Any] = np.float64) -> None:
+    """Raise an error if the weights of a data set are all zero, or too small for `dtype`."""
     largest = 1.0 if weight is None else float(weight.max())
     if not largest:
         raise ValueError("sample_weight is zero for every row, so there is nothing to learn from.")
-    if largest < float(np.finfo(dtype).smallest_normal):
+    if largest < float(np.finfo(np.dtype(dtype)).smallest_normal):
         raise ValueError(
             f"sample_weight is at most {largest:.3g}, too small for {np.dtype(dtype)}. Scale it."
         )

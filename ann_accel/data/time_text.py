@@ -1,8 +1,8 @@
-"""One date or time as people write it.
+"""Parses one date or time as people write it.
 
 Patterns decide whether a text is a date at all, since a lenient parser finds one in "1-2" or "May".
 The standard library then reads numeric dates, and dateutil reads month names and 12-hour clocks.
-Whether the day or the month is first is a question for the whole column: see `tabular.times`.
+`tabular.times` decides from the whole column whether the day or the month comes first.
 """
 
 import datetime
@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from dateutil import parser
 
-LONGEST = 80  # No longer text is a number or a date.
+MAX_LENGTH = 80  # Longer text is never parsed as a number or a date.
 # The orders of a numeric date's fields. `ANY_ORDER` is for a text that needs no such choice.
 MONTH_FIRST, DAY_FIRST, YEAR_FIRST, ANY_ORDER = "month-first", "day-first", "year-first", ""
 ORDERS = {MONTH_FIRST: "%m %d %Y", DAY_FIRST: "%d %m %Y", YEAR_FIRST: "%Y %m %d"}
@@ -35,7 +35,7 @@ _CLOCK = (
 _OFFSET = r"(?:UTC|GMT)?\s?(?P<sign>[+-])(?P<hours>\d\d?)(?::?(?P<minutes>\d\d))?"
 _ZONE_NAME = r"Z|utc|gmt|[A-Z]{2,5}|[A-Za-z]+/[\w/]+"
 _ZONE = rf"{_OFFSET}(?:\s?[(\[]?[A-Z][\w/ ]+[)\]]?)?|[(\[]?(?P<name>{_ZONE_NAME})[)\]]?"
-_STAMP = re.compile(
+_DATE_FIRST = re.compile(
     rf"(?P<date>.+?)(?:T|:|,?\s(?:at\s|-\s)?)(?P<clock>{_CLOCK})\s?(?:{_ZONE})?(?P<year>\s\d{{4}})?"
 )
 _CLOCK_FIRST = re.compile(rf"(?P<clock>{_CLOCK})(?:\s?(?:{_ZONE}))?,?\s(?P<date>.+)(?P<year>)")
@@ -63,8 +63,8 @@ _FIRST_DAY = datetime.datetime(2000, 1, 1)  # supplies the fields that a text le
 Dates = dict[str, datetime.date]
 
 
-class _Words(parser.parserinfo):
-    """Month names in English, German, French, Spanish, Italian, Portuguese and Dutch."""
+class _Names(parser.parserinfo):
+    """Adds month names in English, German, French, Spanish, Italian, Portuguese and Dutch."""
 
     MONTHS = [  # noqa: RUF012
         tuple(names.split())
@@ -85,21 +85,21 @@ class _Words(parser.parserinfo):
     ]
 
 
-_WORDS = _Words()
-_PARSER = parser.parser(_WORDS)
+_NAMES = _Names()
+_PARSER = parser.parser(_NAMES)
 
 
-class Stamp(NamedTuple):
+class ParsedTime(NamedTuple):
     dates: Dates  # for each order in which the text is a date; empty if it is an impossible one
     has_century: bool = True  # If not, the dates are in the years from 2000 to 2099.
     clock: datetime.time = datetime.time()
     zone: datetime.tzinfo | None = None
     unknown_zone: str = ""  # a name that does not say which offset it has, and is read as UTC
-    # "day" for a form like "14.9.19" and "month" for one like "09/19", which codes have as well.
-    loose: str = ""
+    # "day" for a form like "14.9.19" and "month" for one like "09/19", which could also be a code.
+    code_like: str = ""
 
     def at(self, order: str, first_year: int) -> datetime.datetime | None:
-        """Return the time, if there is one in this order. Short years count from `first_year`."""
+        """Return the time in this field order, or None. Two-digit years start at `first_year`."""
         date = self.dates.get(ANY_ORDER) or self.dates.get(order)
         if date is None:
             return None
@@ -108,37 +108,38 @@ class Stamp(NamedTuple):
         return datetime.datetime.combine(date, self.clock, self.zone)
 
 
-def stamp(text: str) -> Stamp | None:
-    """Return what a text says, or None if it does not have the form of a date."""
-    if len(text) > LONGEST:
+def parse_time(text: str) -> ParsedTime | None:
+    """Parse a text, or return None if it does not have the form of a date."""
+    if len(text) > MAX_LENGTH:
         return None
     text = " ".join(unicodedata.normalize("NFKC", text).split())
     text = _COMPACT.sub(r"\1-\2-\3T\4:\5:\6", text)
-    for pattern in (_STAMP, _CLOCK_FIRST):
+    for pattern in (_DATE_FIRST, _CLOCK_FIRST):
         if (parts := pattern.fullmatch(text)) and (found := _timed_day(parts)):
             return found
     if (parts := _ZONED_DATE.fullmatch(text)) and (day := _day(parts["date"])):
         return day._replace(zone=_zone(parts)[0])
-    return _day(text) or _loose_month(text)
+    return _day(text) or _code_like_month(text)
 
 
-def _loose_month(text: str) -> Stamp | None:
+def _code_like_month(text: str) -> ParsedTime | None:
     if not (found := _LOOSE_MONTH.fullmatch(text)):
         return None
-    month = int(found[1]) if found[1] else _WORDS.month(found[2]) or 0
+    month = int(found[1]) if found[1] else _NAMES.month(found[2]) or 0
     if not 1 <= month <= 12:
         return None
-    return Stamp({ANY_ORDER: datetime.date(2000 + int(found[3]), month, 1)}, False, loose="month")
+    date = datetime.date(2000 + int(found[3]), month, 1)
+    return ParsedTime({ANY_ORDER: date}, has_century=False, code_like="month")
 
 
-def _timed_day(parts: re.Match[str]) -> Stamp | None:
+def _timed_day(parts: re.Match[str]) -> ParsedTime | None:
     day = _day(parts["date"] + (parts["year"] or ""))
     if day is None:
         return None
     try:
-        return Stamp(day.dates, day.has_century, _clock(parts["clock"]), *_zone(parts))
+        return ParsedTime(day.dates, day.has_century, _clock(parts["clock"]), *_zone(parts))
     except ValueError:
-        return Stamp({})
+        return ParsedTime({})
 
 
 def clock_seconds(text: str) -> float | None:
@@ -164,7 +165,7 @@ def _clock(text: str) -> datetime.time:
 
 
 def _zone(parts: re.Match[str]) -> tuple[datetime.tzinfo | None, str]:
-    """Return a time's zone, and its name if that is not known."""
+    """Return a time's zone, and the zone's name if its offset is unknown."""
     if parts["sign"]:
         offset = datetime.timedelta(hours=int(parts["hours"]), minutes=int(parts["minutes"] or 0))
         return datetime.timezone(-offset if parts["sign"] == "-" else offset), ""
@@ -178,77 +179,74 @@ def _zone(parts: re.Match[str]) -> tuple[datetime.tzinfo | None, str]:
 
 
 @lru_cache(maxsize=8192)  # Many times fall on one day.
-def _day(text: str) -> Stamp | None:
+def _day(text: str) -> ParsedTime | None:
     named = _WEEKDAY_FIRST.fullmatch(text)
-    if named and _WORDS.weekday(named[1]) is not None:
+    if named and _NAMES.weekday(named[1]) is not None:
         text = named[2]
     if fields := _FIELDS.fullmatch(text):
         return _numeric_day(*fields.groups())
     if fields := _IDEOGRAPHS.fullmatch(text):
-        return Stamp(_dates({ANY_ORDER: (" ".join(fields.groups("1")), ORDERS[YEAR_FIRST])}))
+        return ParsedTime(_dates(" ".join(fields.groups("1")), ANY_ORDER))
     try:
         return _period(text) or _named_day(text)
     except (ValueError, OverflowError):
         return None
 
 
-def _numeric_day(first: str, separator: str, middle: str, last: str) -> Stamp | None:
+def _numeric_day(first: str, separator: str, middle: str, last: str) -> ParsedTime | None:
     widths = len(first), len(middle), len(last)
     if widths[0] == 4 and widths[2] <= 2:
-        dates = _dates({ANY_ORDER: (f"{first} {middle} {last}", ORDERS[YEAR_FIRST])})
+        dates = _dates(f"{first} {middle} {last}", ANY_ORDER)
         if separator == "." and widths != (4, 2, 2):  # "2021.1.3" may be a version.
-            return Stamp(dates, loose="day") if dates else None
-        return Stamp(dates)
+            return ParsedTime(dates, code_like="day") if dates else None
+        return ParsedTime(dates)
     if widths[0] <= 2 and widths[2] == 4:
-        text = f"{first} {middle} {last}"
-        return Stamp(_dates({order: (text, ORDERS[order]) for order in (MONTH_FIRST, DAY_FIRST)}))
+        return ParsedTime(_dates(f"{first} {middle} {last}", MONTH_FIRST, DAY_FIRST))
     if widths == (2, 2, 2) or (separator == "/" and widths[0] <= 2 and widths[2] == 2):
-        texts = dict.fromkeys((MONTH_FIRST, DAY_FIRST), f"{first} {middle} 20{last}")
-        texts[YEAR_FIRST] = f"20{first} {middle} {last}"
-        dates = _dates({order: (text, ORDERS[order]) for order, text in texts.items()})
-        return Stamp(dates, has_century=False) if dates or separator == "/" else None
+        dates = _dates(f"{first} {middle} 20{last}", MONTH_FIRST, DAY_FIRST)
+        dates |= _dates(f"20{first} {middle} {last}", YEAR_FIRST)
+        return ParsedTime(dates, has_century=False) if dates or separator == "/" else None
     if widths[0] <= 2 and widths[2] == 2:
-        text = f"{first} {middle} 20{last}"
-        dates = _dates({order: (text, ORDERS[order]) for order in (MONTH_FIRST, DAY_FIRST)})
-        return Stamp(dates, has_century=False, loose="day") if dates else None
+        dates = _dates(f"{first} {middle} 20{last}", MONTH_FIRST, DAY_FIRST)
+        return ParsedTime(dates, has_century=False, code_like="day") if dates else None
     return None
 
 
-def _dates(candidates: dict[str, tuple[str, str]]) -> Dates:
-    """Return the dates that exist, among texts with their formats."""
+def _dates(text: str, *orders: str) -> Dates:
+    """Parse three numbers in each field order, and return the dates that exist."""
     dates = {}
-    for order, (text, layout) in candidates.items():
+    for order in orders:
         with suppress(ValueError):
-            date = datetime.datetime.strptime(text, layout).date()
+            date = datetime.datetime.strptime(text, ORDERS[order or YEAR_FIRST]).date()
             if _is_year(date.year):
                 dates[order] = date
     return dates
 
 
 def _is_year(year: int) -> bool:
-    """Databases write the years 1 and 9999 for "always" and "never"."""
+    """Return whether a year is plausible. Databases write 1 and 9999 for "always" and "never"."""
     return 1500 <= year < 2300 or year in (1, 9999)
 
 
-def _period(text: str) -> Stamp | None:
+def _period(text: str) -> ParsedTime | None:
     """Return the first day of a month, a quarter or a week."""
     if _WEEK.fullmatch(text):
-        return Stamp({ANY_ORDER: datetime.date.fromisoformat(text)})
+        return ParsedTime({ANY_ORDER: datetime.date.fromisoformat(text)})
     for pattern in (_YEAR_MONTH, _MONTH_YEAR, _YEAR_QUARTER, _QUARTER_YEAR):
         if (found := pattern.fullmatch(text)) and _is_year(year := int(found["year"])):
             is_month = "month" in pattern.groupindex
             month = int(found["month"]) if is_month else 3 * int(found["quarter"]) - 2
-            return Stamp({ANY_ORDER: datetime.date(year, month, 1)})
+            return ParsedTime({ANY_ORDER: datetime.date(year, month, 1)})
     return None
 
 
-def _named_day(text: str) -> Stamp | None:
+def _named_day(text: str) -> ParsedTime | None:
     """Read a date that has a month's name and a year."""
     tokens = re.findall(r"\d+|[^\W\d_]+", _ORDINAL.sub("", text))
-    tokens = [token for token in tokens if token != "de" and _WORDS.weekday(token) is None]
+    tokens = [token for token in tokens if token != "de" and _NAMES.weekday(token) is None]
     numbers = [token for token in tokens if token.isdigit()]
     words = [token for token in tokens if not token.isdigit()]
-    if len(words) != 1 or not _WORDS.month(words[0]) or not 1 <= len(numbers) <= 2:
+    if len(words) != 1 or not _NAMES.month(words[0]) or not 1 <= len(numbers) <= 2:
         return None
     *day, year = sorted(numbers, key=lambda number: len(number) > 2)
     has_century = len(year) == 4
@@ -260,5 +258,5 @@ def _named_day(text: str) -> Stamp | None:
     try:
         time = _PARSER.parse(" ".join([*words, *day, year]), default=_FIRST_DAY)
     except ValueError:
-        return Stamp({})
-    return Stamp({ANY_ORDER: time.date()} if time.year == int(year) else {}, has_century)
+        return ParsedTime({})
+    return ParsedTime({ANY_ORDER: time.date()} if time.year == int(year) else {}, has_century)

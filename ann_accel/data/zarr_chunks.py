@@ -6,12 +6,12 @@ from importlib import import_module
 from itertools import islice, product
 from typing import Any
 
-LISTED_CHUNKS = 5  # A warning names no more than so many.
+LISTED_CHUNKS = 5  # A warning lists at most this many chunks.
 CONCURRENT_REQUESTS = 64
 
 
 def warn_of_absent_chunks(array: Any, name: str) -> None:
-    """Name the absent chunks, with their rows.
+    """Warn of the chunks that a Zarr array's store lacks, and name their rows.
 
     This is not an error, because Zarr also leaves out any chunk that holds only the fill value.
     """

@@ -1,10 +1,9 @@
-"""From a raw table to a network's inputs.
+"""Converts a raw table to a network's inputs, and trains an ensemble of networks on them.
 
-`targets` takes the targets out of a table. `survey` finds each column's kind, by the rules in
-`numbers`, `times`, `strays` and `categories`, and records it in a `schema`. With that, `reader`
-reads any later table the same way. `columns` splits a time into its parts.
+`targets` takes the targets out of a table. `schema_builder` infers each column's type, using
+`numbers`, `times`, `invalid_values` and `categories`, and records it in a `schema`, by which
+`reader` parses later tables. `columns` splits a time into its calendar parts.
 
-`features` turns those readings into a compact matrix, and lays out the fixed layer that expands it
-batch by batch. `recipe` holds the sizes and rates, `folds` deals out the rows, `bagging` trains the
-networks, and `relevance` weighs the columns.
+`features` encodes a parsed table. `recipe` holds the default hyperparameters, `folds` assigns rows
+to folds, `bagging` trains the networks, and `relevance` weights the columns.
 """

@@ -1,36 +1,36 @@
-"""What a network gets from a column of numbers or times: its range, and a time's parts."""
+"""Computes the range of a numeric column, and the calendar parts of a column of times."""
 
 import numpy as np
 
-from ann_accel.data.tables import Floats
+from ann_accel.data.statistics import Floats
 
 DAY = 86_400
 
 
 def calendar(seconds: Floats) -> list[Floats]:
-    """Return times with their month, day of the month, weekday and hour."""
+    """Return the times themselves, then their month, day of the month, weekday and hour."""
     days = np.nan_to_num(seconds // DAY).astype("M8[D]")
     months = days.astype("M8[M]")
     parts = (months.astype(int) % 12, (days - months).astype(int), (days.astype(int) + 3) % 7)
-    gaps = 0 * seconds  # NaN where the time is missing
-    return [seconds, *(part + gaps for part in parts), seconds % DAY / 3600]
+    missing = 0 * seconds  # NaN where the time is missing
+    return [seconds, *(part + missing for part in parts), seconds % DAY / 3600]
 
 
 CALENDAR_PARTS = len(calendar(np.zeros(0)))
 
 
 def varies(numbers: Floats) -> bool:
-    gaps = np.isnan(numbers)
-    return not gaps.all() and bool(gaps.any() or numbers.min() < numbers.max())
+    missing = np.isnan(numbers)
+    return not missing.all() and bool(missing.any() or numbers.min() < numbers.max())
 
 
 def range_of(column: Floats) -> tuple[float, float]:
-    """An infinity counts as a value well beyond the others."""
+    """Return a column's minimum and maximum. Infinity counts as one range beyond the rest."""
     finite = column[np.isfinite(column)]
     low, high = (float(finite.min()), float(finite.max())) if len(finite) else (0.0, 0.0)
-    room = min(high - low, 1e300) or max(abs(high), 1.0)
+    width = min(high - low, 1e300) or max(abs(high), 1.0)
     if -np.inf in column:
-        low -= room
+        low -= width
     if np.inf in column:
-        high += room
+        high += width
     return low, high

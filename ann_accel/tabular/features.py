@@ -1,8 +1,8 @@
-"""A table's readings as a compact matrix, and the fixed layer that expands it for the network.
+"""Encodes a parsed table as a compact matrix, and builds the fixed layer that expands it.
 
-The matrix has a column for each number, and for each categorical column its code among the
-commonest categories. Columns with many repeated values also get the mean target of each value,
-which stands in for a one-hot matrix.
+The matrix has scaled numbers, missing-value indicators, category ranks, and target encodings of
+high-cardinality columns. For each batch, the fixed layer turns numbers into a piecewise-linear
+encoding, whose units are called ramps, and ranks into a one-hot encoding, whose units are peaks.
 """
 
 import math
@@ -12,37 +12,39 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ann_accel.core.inputs import Expansion, expanded
 from ann_accel.data import statistics
+from ann_accel.data.statistics import Floats, Rows
 from ann_accel.forking import cached_property
 from ann_accel.tabular.categories import UNSEEN
 from ann_accel.tabular.folds import assign_folds
 from ann_accel.tabular.recipe import FEW_CATEGORIES, Recipe, fewest_kept
-from ann_accel.tabular.schema import ParsedTable, Schema, Stored
+from ann_accel.tabular.schema import ParsedTable, PickledFields, Schema
 
-Floats = NDArray[np.float64]
+Intervals = tuple[Floats, NDArray[Any]]
+Encodings = tuple[Floats, Floats]
 
 MEAN_FOLDS = 10  # A training row's target means come from the other folds, or they would leak.
-PRIOR_ROWS = 10.0  # of the overall mean, that a value's own mean is shrunk with
-REPEATS = 4  # Numbers may be codes if the average value occurs so often.
-# A mean is kept if it explains the targets beyond chance, and for numbers, this share of them.
-SIGMAS, LEAST_SHARE = 3.0, 0.003
+PRIOR_ROWS = 10.0  # A value's mean is smoothed with this many rows of the overall mean.
+REPEATS = 4  # Numbers may be codes if the average value occurs this often.
+# An encoding is kept at this significance. For numbers, it must also explain this much variance.
+SIGMAS, MIN_EXPLAINED = 3.0, 0.003
 MEAN_BINS = 4
-# A number gets a known value's means if it is within this share of it, which covers float32 and
-# seven printed digits, or within this share of the usual distance between values.
+# A number matches a known value within this relative error, which covers float32 and seven
+# printed digits, or within this fraction of the median distance between values.
 ROUNDING, SPACING = 6e-7, 0.01
 WHOLE_ROUNDING = 2.0**-24  # Whole numbers print exactly, and only float32 changes them.
-NOISE = 1e-14  # Training values that differ by this share are one value, and get no ramp between.
+NOISE = 1e-14  # Training values within this relative distance count as one value.
 LINE_SPREAD, RAMPS_HEIGHT = 0.5, 1.4  # of a column's straight line, and of all its ramps together
-TAILS = 0.002  # at each end, where the line goes flat
+TAILS = 0.002  # A column's linear unit is clipped at this quantile from each end.
 LARGEST, NARROWEST = 1e15, 1e-15  # of a scaled value and of a ramp, so that float32 cannot overflow
-SAMPLED_ROWS = 4096  # that the units are centred on
+SAMPLED_ROWS = 4096  # The units are centred on a sample of this many rows.
 
 
 class Unit(NamedTuple):
-    """See `Expansion`."""
+    """One unit of the fixed layer. `Expansion` gives the formula."""
 
     column: int
     slope: float
@@ -52,56 +54,56 @@ class Unit(NamedTuple):
 
 
 @dataclass
-class Features(Stored):
+class Features(PickledFields):
     lowest: Floats  # These four have an entry for each column of numbers.
     highest: Floats
     middle: Floats
     spread: Floats
-    gappy: NDArray[np.int64]  # the columns of numbers that get a mark where they are missing
-    # Each code's place among the commonest. The last two codes are the unseen and the missing.
+    gappy: Rows  # the numeric columns that get a missing-value indicator
+    # Each category's rank by frequency, or -1. The last two entries are for UNSEEN and MISSING.
     ranks: list[NDArray[Any]]
-    averaged: list[int]  # the columns of `_keys` that get target means
-    values: list[NDArray[Any]]  # that each of those has, sorted
+    averaged: list[int]  # the columns of `_keys` that are target-encoded
+    values: list[NDArray[Any]]  # the sorted values of each of those columns
     means: list[Floats]  # for each value, with a last row for any other
-    expansion: Any = ()
-    # For each of `averaged`, the (relative, absolute) error of a match. Without it, there is none.
+    expansion: tuple[NDArray[Any], ...] = ()
+    # For each of `averaged`, the (relative, absolute) tolerance of a match. Empty means exact.
     tolerances: list[tuple[float, float]] = field(default_factory=list)
 
     def matrix(
-        self, readings: ParsedTable, dtype: Any, means: list[Floats] | None = None
+        self, parsed: ParsedTable, dtype: DTypeLike, means: list[Floats] | None = None
     ) -> NDArray[Any]:
-        numbers = readings.numbers
-        gaps = np.isnan(numbers)
+        numbers = parsed.numbers
+        missing = np.isnan(numbers)
         scaled = np.maximum(numbers, self.lowest)
         np.minimum(scaled, self.highest, out=scaled)
         with np.errstate(over="ignore"):
             scaled -= self.middle
             scaled /= self.spread
         np.maximum(np.minimum(scaled, LARGEST, out=scaled), -LARGEST, out=scaled)
-        scaled[gaps] = 0.0
-        ranks = [rank[codes] for rank, codes in zip(self.ranks, readings.codes.T, strict=True)]
+        scaled[missing] = 0.0
+        ranks = [rank[codes] for rank, codes in zip(self.ranks, parsed.codes.T, strict=True)]
         if means is None:
-            means = list(self._looked_up(readings))
+            means = list(self._target_encodings(parsed))
         coded = np.reshape(ranks, (len(ranks), len(numbers))).T
-        matrix = np.concatenate([scaled, gaps[:, self.gappy], coded, *means], axis=1, dtype=dtype)
+        parts = [scaled, missing[:, self.gappy], coded, *means]
+        matrix = np.concatenate(parts, axis=1, dtype=dtype)
         return matrix if matrix.shape[1] else np.zeros((len(matrix), 1), dtype)
 
-    def _looked_up(self, readings: ParsedTable) -> Iterator[Floats]:
-        for column, (edges, rows), table in zip(
-            self.averaged, self._spans, self.means, strict=True
-        ):
-            yield table[rows[edges.searchsorted(_keys(readings, column), "right")]]
+    def _target_encodings(self, parsed: ParsedTable) -> Iterator[Floats]:
+        columns = zip(self.averaged, self._intervals, self.means, strict=True)
+        for column, (edges, rows), table in columns:
+            yield table[rows[edges.searchsorted(_keys(parsed, column), "right")]]
 
     @cached_property
-    def _spans(self) -> list[tuple[Floats, NDArray[Any]]]:
+    def _intervals(self) -> list[Intervals]:
         tolerances = self.tolerances or [(0.0, 0.0)] * len(self.values)
-        return [_spans(values, *own) for values, own in zip(self.values, tolerances, strict=True)]
+        return [_intervals(keys, *own) for keys, own in zip(self.values, tolerances, strict=True)]
 
 
-def _spans(values: NDArray[Any], relative: float, absolute: float) -> tuple[Floats, NDArray[Any]]:
-    """Cut the number line into spans, and return their edges and each one's row of the means.
+def _intervals(values: NDArray[Any], relative: float, absolute: float) -> Intervals:
+    """Return the edges of intervals around the values, and each interval's row of the means.
 
-    Each value has a span around it. The spans between them, and NaN, have the last row.
+    The intervals between those, and NaN, get the last row, which is for unknown values.
     """
     values = values[~np.isnan(values)].astype(np.float64)
     reach = np.maximum(relative * abs(np.nan_to_num(values)), absolute)
@@ -123,154 +125,153 @@ def _tolerance(values: Floats) -> tuple[float, float]:
     return ROUNDING, SPACING * spacing
 
 
-def _keys(readings: ParsedTable, column: int) -> NDArray[Any]:
-    n = readings.numbers.shape[1]
-    return readings.numbers[:, column] if column < n else readings.codes[:, column - n]
+def _keys(parsed: ParsedTable, column: int) -> NDArray[Any]:
+    n = parsed.numbers.shape[1]
+    return parsed.numbers[:, column] if column < n else parsed.codes[:, column - n]
 
 
-def _quantiles(values: Floats, weight: Floats, shares: Any) -> Floats:
-    """`values` are sorted and distinct."""
+def _quantiles(values: Floats, weight: Floats, shares: ArrayLike) -> Floats:
+    """Return weighted quantiles of values that are sorted and unique."""
     below = weight.cumsum()
     return values[below.searchsorted(np.multiply(shares, below[-1] * (1 - 1e-12)))]
 
 
-def _histogram(column: NDArray[Any], weight: Floats) -> tuple[Any, Any]:
+def _histogram(column: NDArray[Any], weight: Floats) -> tuple[NDArray[Any], NDArray[Any]]:
     known = ~np.isnan(column)
-    values, places = np.unique(column[known], return_inverse=True)
+    values, indices = np.unique(column[known], return_inverse=True)
     if not len(values):
         return np.zeros(1), np.ones(1)
-    return values, np.bincount(places, weight[known])
+    return values, np.bincount(indices, weight[known])
 
 
 def learn(
-    readings: ParsedTable,
+    parsed: ParsedTable,
     schema: Schema,
-    targets: Any,
+    targets: NDArray[Any],
     weight: Floats,
-    sources: NDArray[np.int64],
+    groups: Rows,
     recipe: Recipe,
     random: np.random.RandomState,
 ) -> tuple[Features, NDArray[Any]]:
-    """Return the features, and the training rows' matrix. The weights have a mean of one.
+    """Fit the encodings, and return them with the matrix of the training rows.
 
-    `sources` has the row that each is a copy of.
+    The weights must have a mean of one. `groups` is the result of `folds.duplicate_groups`.
     """
-    n_rows, n_numbers = readings.numbers.shape
+    n_rows, n_numbers = parsed.numbers.shape
     ranges = schema.ranges
     quartiles = np.empty((3, n_numbers))
     repeated = {}  # the knots of each column of numbers that may be codes
     for j in range(n_numbers):
-        values, mass = _histogram(readings.numbers[:, j].clip(*ranges[:, j]), weight)
-        # Each value counts once, or a common placeholder would cost the others their digits.
+        values, mass = _histogram(parsed.numbers[:, j].clip(*ranges[:, j]), weight)
+        # Each value counts once, or a common placeholder would cost the others their precision.
         quartiles[:, j] = values[np.array([1, 2, 3]) * (len(values) - 1) // 4]
         if recipe.bins < len(values) <= n_rows / REPEATS:
             repeated[j] = _knots(values, mass, recipe.bins)
     low, middle, high = quartiles
     spread = np.where(high > low, high / 2 - low / 2, ranges[1] / 2 - ranges[0] / 2)
     spread = np.where(spread > 0, spread, 1.0)
-    gappy = np.flatnonzero(np.isnan(readings.numbers).any(axis=0))
+    has_missing = np.flatnonzero(np.isnan(parsed.numbers).any(axis=0))
     sizes = [len(names) for names in schema.categories]
-    ranks = [_ranks(readings.codes[:, j], size, weight, recipe) for j, size in enumerate(sizes)]
-    features = Features(ranges[0], ranges[1], middle, spread, gappy, ranks, [], [], [])
+    ranks = [_ranks(parsed.codes[:, j], size, weight, recipe) for j, size in enumerate(sizes)]
+    features = Features(ranges[0], ranges[1], middle, spread, has_missing, ranks, [], [], [])
 
     many = [n_numbers + j for j, size in enumerate(sizes) if size > FEW_CATEGORIES]
-    own_draws = np.random.RandomState(random.randint(2**31 - 1))
-    means = _Means(targets, weight, assign_folds(sources, None, MEAN_FOLDS, own_draws), sources)
+    fold_random = np.random.RandomState(random.randint(2**31 - 1))
+    folds = assign_folds(groups, None, MEAN_FOLDS, fold_random)
+    encoder = _TargetEncoder(targets, weight, folds, groups)
     candidates = [*repeated, *many] if recipe.takes_means else []
-    is_original = sources == np.arange(n_rows)
+    is_original = groups == np.arange(n_rows)
     fewest = fewest_kept(int(is_original.sum()))
     own_means = []
     for column in candidates:
-        keys = _keys(readings, column)
-        values, places = np.unique(keys, return_inverse=True)
+        keys = _keys(parsed, column)
+        values, indices = np.unique(keys, return_inverse=True)
         if column < n_numbers:
-            kept = (np.bincount(places, is_original) >= fewest) & ~np.isnan(values)
+            kept = (np.bincount(indices, is_original) >= fewest) & ~np.isnan(values)
         else:
             kept = values != UNSEEN
         if not kept.any():
             continue
-        places = np.where(kept, kept.cumsum() - 1, -1)[places]
+        indices = np.where(kept, kept.cumsum() - 1, -1)[indices]
         if column < n_numbers:
-            table, own = means.beyond(repeated[column].searchsorted(keys), places)
+            table, own = encoder.encode_residuals(repeated[column].searchsorted(keys), indices)
         else:
-            table, own = means.with_counts(places)
+            table, own = encoder.encode_with_counts(indices)
         if table.shape[1]:
             features.averaged.append(column)
             features.values.append(values[kept])
             features.tolerances.append(_tolerance(values) if column < n_numbers else (0.0, 0.0))
             features.means.append(table)
             own_means.append(own.astype(recipe.dtype))
-    X = features.matrix(readings, recipe.dtype, own_means)
+    X = features.matrix(parsed, recipe.dtype, own_means)
     features.expansion = _expansion(list(_units(X, features, weight, recipe)), X, weight)
     return features, X
 
 
 def _ranks(codes: NDArray[Any], size: int, weight: Floats, recipe: Recipe) -> NDArray[Any]:
     n_codes = size + 2  # The unseen and the missing are negative, and so come last.
-    places = codes % n_codes
-    totals = np.bincount(places, weight, n_codes)
+    indices = codes % n_codes
+    totals = np.bincount(indices, weight, n_codes)
     common = np.argsort(-totals.round(9), kind="stable")[: recipe.peaks]
-    counts = np.bincount(places, None, n_codes)
+    counts = np.bincount(indices, None, n_codes)
     common = common[counts[common] >= recipe.fewest_rows]
     ranks = np.full(n_codes, -1, np.int16)
     ranks[common] = np.arange(len(common))
     return ranks
 
 
-class _Means:
-    """Each method returns a table with a row for each value and one for any other, and each
-    training row's own entries, which come from the other folds. A row's place is -1 if its
-    value is too rare to keep, and it then gets the entries of any other value.
+class _TargetEncoder:
+    """Computes out-of-fold target encodings.
+
+    Each method returns a table, with a row for each value and a last one for unknown values, and
+    the training rows' encodings. A value that is too rare to keep has the index -1.
     """
 
-    def __init__(
-        self, targets: Any, weight: Floats, folds: NDArray[np.int64], sources: NDArray[np.int64]
-    ) -> None:
-        moments = statistics.column_stats(targets, np.arange(len(weight)), weight)
-        self._targets = (targets - moments.mean) / moments.scale()
+    def __init__(self, targets: NDArray[Any], weight: Floats, folds: Rows, groups: Rows) -> None:
+        stats = statistics.column_stats(targets, np.arange(len(weight)), weight)
+        self._targets = (targets - stats.mean) / stats.scale()
         self._weight = weight[:, None]
-        self._copies = np.bincount(sources)[sources, None]
+        self._copies = np.bincount(groups)[groups, None]
         self._folds = [np.flatnonzero(folds == fold) for fold in range(MEAN_FOLDS)]
 
-    def _of(self, places: NDArray[Any], targets: Floats) -> tuple[Floats, Floats]:
-        """The first column is a value's weight on a logarithmic scale, and the rest its means."""
+    def _encode(self, indices: Rows, targets: Floats) -> Encodings:
+        """Encode each value as the logarithm of its total weight, then its smoothed means."""
         terms = np.column_stack([self._weight, targets * self._weight])
-        n = places.max() + 2
-        terms[places < 0] = 0.0
-        places = places % n
+        n = indices.max() + 2
+        terms[indices < 0] = 0.0
+        indices = indices % n
 
-        def summed(rows: Any) -> Floats:
-            return np.column_stack([np.bincount(places[rows], term, n) for term in terms[rows].T])
+        def summed(rows: Rows | slice) -> Floats:
+            return np.column_stack([np.bincount(indices[rows], term, n) for term in terms[rows].T])
 
-        def described(sums: Floats) -> Floats:
+        def smoothed(sums: Floats) -> Floats:
             mass, totals = sums[:, :1], sums[:, 1:]
             return np.column_stack([np.log1p(mass.clip(0)), totals / (mass + PRIOR_ROWS)])
 
         total = summed(slice(None))
         own = np.empty(terms.shape)
         for rows in self._folds:
-            own[rows] = described((total - summed(rows))[places[rows]])
-        return described(total * (1 - 1 / MEAN_FOLDS)), own
+            own[rows] = smoothed((total - summed(rows))[indices[rows]])
+        return smoothed(total * (1 - 1 / MEAN_FOLDS)), own
 
-    def _telling(
-        self, places: NDArray[Any], targets: Floats, least: float, counts: bool
-    ) -> tuple[Floats, Floats]:
-        table, own = self._of(places, targets)
+    def _significant(self, indices: Rows, targets: Floats, least: float, counts: bool) -> Encodings:
+        """Encode the values, and keep only the means that predict the targets beyond chance."""
+        table, own = self._encode(indices, targets)
         products = own[:, 1:] * targets * self._weight
         covariance = products.sum(axis=0)
         variance = (own[:, 1:] ** 2 * self._weight).sum(axis=0)
-        # Copies of a row err together, so they are no further evidence.
-        is_real = covariance > SIGMAS * np.sqrt((products**2 * self._copies).sum(axis=0))
-        kept = np.append(counts, is_real & (covariance**2 >= least * len(own) * variance))
+        # Duplicate rows have the same error, so they add no evidence.
+        is_significant = covariance > SIGMAS * np.sqrt((products**2 * self._copies).sum(axis=0))
+        kept = np.append(counts, is_significant & (covariance**2 >= least * len(own) * variance))
         return table[:, kept], own[:, kept]
 
-    def with_counts(self, places: NDArray[Any]) -> tuple[Floats, Floats]:
-        return self._telling(places, self._targets, 0.0, counts=True)
+    def encode_with_counts(self, indices: Rows) -> Encodings:
+        return self._significant(indices, self._targets, 0.0, counts=True)
 
-    def beyond(self, bins: NDArray[Any], places: NDArray[Any]) -> tuple[Floats, Floats]:
-        """Take means of what the bins leave unexplained, since the ramps see the rest."""
-        rest = self._targets - self._of(bins, self._targets)[1][:, 1:]
-        return self._telling(places, rest, LEAST_SHARE, counts=False)
+    def encode_residuals(self, bins: Rows, indices: Rows) -> Encodings:
+        """Encode the residuals of the bins' means, since the ramps already capture the bins."""
+        rest = self._targets - self._encode(bins, self._targets)[1][:, 1:]
+        return self._significant(indices, rest, MIN_EXPLAINED, counts=False)
 
 
 def _units(X: NDArray[Any], features: Features, weight: Floats, recipe: Recipe) -> Iterator[Unit]:
@@ -302,7 +303,7 @@ def _units(X: NDArray[Any], features: Features, weight: Floats, recipe: Recipe) 
 
 
 def _knots(values: Floats, mass: Floats, bins: int) -> Floats:
-    """Return the ends of bins of equal weight, except that a common value takes up only one."""
+    """Return the edges of bins of equal weight. A very common value fills only one bin."""
     if bins < 2:
         return values[:0]
     if len(values) <= bins + 1:

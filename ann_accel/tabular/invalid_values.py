@@ -1,4 +1,4 @@
-"""Stray cells: the placeholders, repeated headers and mistakes among numbers or dates."""
+"""Handles the cells of a numeric or date column that cannot be parsed, such as "unknown"."""
 
 import re
 from collections.abc import Callable
@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ann_accel.data.tables import Distinct, Floats, as_number
+from ann_accel.data.statistics import Floats
+from ann_accel.data.tables import Factorized, Name, as_number
 
-PROBED_ROWS, PROBED_SHARE = 64, 0.2  # A column is parsed if this share of so many rows can be.
-STRAY_SHARE, FEW_WORDS = 0.05, 5  # Either is few enough among many distinct values.
-LONGEST_WORD = 40  # Longer strays are notes, which a model does not keep.
-MANY_VALUES, FEWEST_VALUES = 20, 5
-UNREPEATED_SHARE = 0.7  # of rows whose values hardly repeat, so that categories would be useless
-COMMON_ROWS = 5  # A text is common with so many rows, or with two and the share of strays.
+PROBED_ROWS, PROBED_SHARE = 64, 0.2  # A column is parsed if this share of a sample can be.
+INVALID_SHARE, FEW_WORDS = 0.05, 5  # Either amount of invalid text is tolerated.
+MAX_WORD_LENGTH = 40  # Longer invalid text may be a private note, so a model does not keep it.
+MANY_VALUES, MIN_VALUES = 20, 5
+UNREPEATED_SHARE = 0.7  # With this share of rows nearly unique, categories would be useless.
+COMMON_ROWS = 5  # A text is common in this many rows, or in two if those are INVALID_SHARE of all.
 
 _CHOICES = re.compile(r"\d+,\d+")
 _PLACEHOLDER = re.compile(
@@ -29,79 +30,96 @@ _PLACEHOLDER = re.compile(
 
 @dataclass
 class Parsed:
-    """A column's distinct values as numbers, or as seconds since 1970."""
+    """A column's unique values, parsed as numbers or as seconds since 1970."""
 
-    values: Floats  # NaN for blanks and strays
-    strays: list[int] = field(default_factory=list)  # the places of the values that were not read
-    # Those strays that have the column's form but no meaning, such as the 30th of February.
+    values: Floats  # NaN for blank and invalid values
+    invalid: list[int] = field(default_factory=list)  # the indices of values that failed to parse
+    # The invalid values that have the right format but do not exist, such as the 30th of February.
     impossible: set[int] = field(default_factory=set)
     notation: dict[str, Any] = field(default_factory=dict)  # how the column is written
-    doubts: list[str] = field(default_factory=list)  # Each continues "Column 'name' ...".
+    warnings: list[str] = field(default_factory=list)  # Each continues "Column 'name' ...".
     has_zone: bool | None = None  # None unless there are times
 
+    def unexpected(self, column: Factorized, header: Name | None) -> list[int]:
+        """Return the indices of the invalid values that are not placeholders."""
+        return [i for i in self.invalid if not is_placeholder(column.items[i], header)]
 
-def is_placeholder(value: Any, header: Any = None) -> bool:
-    """Return whether a value is a usual word for a missing one, or the column's name."""
+
+def is_placeholder(value: object, header: Name | None = None) -> bool:
+    """Return whether a value is a common word for "missing", or a repeat of the column name."""
     text = str(value).strip().lower()
     is_header = header is not None and text == str(header).strip().lower()
     return is_header or bool(_PLACEHOLDER.fullmatch(text))
 
 
-def is_promising(column: Distinct, can_read: Callable[[Any], bool]) -> bool:
-    """Try a few rows, so that a column of names or notes is not parsed from end to end."""
+def looks_parsable(
+    column: Factorized, convert: Callable[[object], object], parse: Callable[[str], object]
+) -> bool:
+    """Return whether enough of a sample of rows can be parsed to justify parsing them all.
+
+    `convert` takes plain values or raises ValueError, and `parse` takes other text or gives None.
+    """
+
+    def can_read(item: object) -> bool:
+        try:
+            convert(item)
+        except ValueError:
+            return isinstance(item, str) and parse(item) is not None
+        return True
+
     codes = column.codes[column.codes >= 0]
     tried = codes[np.linspace(0, len(codes) - 1, min(len(codes), PROBED_ROWS)).astype(int)]
-    places, counts = np.unique(tried, return_counts=True)
-    items = (column.items[place] for place in places)
+    sampled, counts = np.unique(tried, return_counts=True)
+    items = (column.items[i] for i in sampled)
     readable = [can_read(item) or is_placeholder(item) for item in items]
     return bool(counts[np.array(readable, bool)].sum() >= PROBED_SHARE * len(tried))
 
 
-def are_tolerable(parsed: Parsed, column: Distinct, header: Any) -> bool:
-    """Return whether a column holds numbers or times with a few strays, and not categories."""
+def are_tolerable(parsed: Parsed, column: Factorized, header: Name | None) -> bool:
+    """Return whether the invalid values are few enough for the column not to be categorical."""
     counts = column.counts()
     read = counts[~np.isnan(parsed.values)]
-    odd = [place for place in parsed.strays if not is_placeholder(column.items[place], header)]
-    if counts[odd].sum() >= read.sum() or _merges_labels(parsed, column, header):
+    unexpected = parsed.unexpected(column, header)
+    if counts[unexpected].sum() >= read.sum() or _merges_labels(parsed, column, header):
         return False
-    words = [place for place in odd if place not in parsed.impossible]
+    words = [i for i in unexpected if i not in parsed.impossible]
     if not words:
         return True
     return are_many(read) and bool(
         len(words) <= FEW_WORDS
-        or counts[words].sum() <= STRAY_SHARE * len(column.codes)
+        or counts[words].sum() <= INVALID_SHARE * len(column.codes)
         or read[read <= 2].sum() >= UNREPEATED_SHARE * read.sum()
     )
 
 
-def _merges_labels(parsed: Parsed, column: Distinct, header: Any) -> bool:
-    """Return whether a reading gives one value to common texts that may mean different things.
+def _merges_labels(parsed: Parsed, column: Factorized, header: Name | None) -> bool:
+    """Return whether parsing gives one value to common texts that may mean different things.
 
     Among a few numbers, "pending" and "error" are statuses, and "1,2" and "1,20" are choices.
     """
     counts = column.counts()
-    fewest = min(COMMON_ROWS, max(STRAY_SHARE * len(column.codes), 2))
+    fewest = min(COMMON_ROWS, max(INVALID_SHARE * len(column.codes), 2))
     is_read, is_common = ~np.isnan(parsed.values), counts >= fewest
     common = np.flatnonzero(is_common).tolist()
     if are_many(counts[is_read]):
-        if counts[is_common].sum() < (1 - STRAY_SHARE) * counts.sum():
+        if counts[is_common].sum() < (1 - INVALID_SHARE) * counts.sum():
             return False
-        texts = {at: str(column.items[at]).strip() for at in common if is_read[at]}
-        choices = {text: at for at, text in texts.items() if _CHOICES.fullmatch(text)}
+        texts = {i: str(column.items[i]).strip() for i in common if is_read[i]}
+        choices = {text: i for i, text in texts.items() if _CHOICES.fullmatch(text)}
         return len(set(parsed.values[list(choices.values())])) < len(choices)
     labels: dict[float | None, set[str]] = {}
     if (column.codes < 0).sum() >= fewest:
         labels[None] = {_label("")}
-    for at in common:
-        label = _label(column.items[at])
+    for i in common:
+        label = _label(column.items[i])
         is_header = header is not None and label == _label(str(header))
-        is_time = is_read[at] and parsed.has_zone is not None
-        if not (is_header or is_time or at in parsed.impossible):
-            labels.setdefault(parsed.values[at] if is_read[at] else None, set()).add(label)
+        is_time = is_read[i] and parsed.has_zone is not None
+        if not (is_header or is_time or i in parsed.impossible):
+            labels.setdefault(parsed.values[i] if is_read[i] else None, set()).add(label)
     return any(len(each) > 1 for each in labels.values())
 
 
-def _label(value: Any) -> str:
+def _label(value: object) -> str:
     """Return a name that is the same for all blanks, and for all plain spellings of a number."""
     try:
         return str(as_number(value) + 0.0)
@@ -110,5 +128,5 @@ def _label(value: Any) -> str:
 
 
 def are_many(counts: NDArray[Any]) -> bool:
-    """Return whether values that occur so often are too many to be a set of labels."""
-    return bool(len(counts) >= min(MANY_VALUES, max(counts.sum() / 2, FEWEST_VALUES)))
+    """Return whether values with these counts are too many to be a set of category labels."""
+    return bool(len(counts) >= min(MANY_VALUES, max(counts.sum() / 2, MIN_VALUES)))

@@ -1,4 +1,4 @@
-"""Learns a schema from the training table: each column's kind, its notation and its categories."""
+"""Infers a schema from the training table: each column's type, notation and categories."""
 
 import re
 from collections.abc import Sequence
@@ -7,45 +7,48 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ann_accel.data.tables import Column, Distinct, Floats, Table, is_blank
+from ann_accel.data.statistics import Floats, Rows
+from ann_accel.data.tables import Column, Factorized, Table, is_blank
 from ann_accel.tabular import columns, invalid_values, numbers, times
 from ann_accel.tabular.categories import MISSING, UNSEEN, name_of
 from ann_accel.tabular.folds import distinct_rows
 from ann_accel.tabular.invalid_values import Parsed
 from ann_accel.tabular.recipe import FEW_CATEGORIES, TINY_ROWS, Recipe, fewest_kept
-from ann_accel.tabular.schema import NAMED_VALUES, ParsedTable, Schema, joined, margin_of
+from ann_accel.tabular.schema import NAMED_VALUES, ParsedTable, Schema, margin_of, stack_columns
 
-USELESS_SHARE = 0.8  # With so many of its rows in rare categories, a column gets a warning.
+Mask = NDArray[np.bool_]
+
+USELESS_SHARE = 0.8  # With this share of its rows in rare categories, a column gets a warning.
 
 _ADDRESS = re.compile(r"[^@\s]@[^@\s]+\.\w")
 
 
 class SchemaBuilder:
-    """Reads some of a table's rows. `notes` says what there is to warn of.
+    """Builds `schema` and `parsed` from the selected rows. `notes` collects the warnings.
 
     The schema holds every category until `forget_rare_categories` is called.
     """
 
-    def __init__(self, table: Table, categorical: Sequence[int], rows: Any) -> None:
+    def __init__(self, table: Table, categorical: Sequence[int], rows: slice | Mask) -> None:
         self.schema = schema = Schema(table.names, table.shape[1], is_tidy=True)
         self.notes: list[str] = []
         self._numbers: list[Floats] = []
         self._times: list[Floats] = []
         self._codes: list[NDArray[Any]] = []
-        self._stray_rows: dict[tuple[int, str], NDArray[Any]] = {}  # by column and common word
+        self._invalid_rows: dict[tuple[int, str], NDArray[Any]] = {}  # by column and common word
         for index in range(schema.width):
-            with schema.about(index):
+            with schema.naming_errors(index):
                 whole = table.periods(index) or table.column(index)
                 column = whole._replace(values=whole.values[rows])
-                if index in categorical or table.is_categorical(index):
-                    distinct = column.distinct()
-                    if index not in categorical and _is_unrepeated_text(distinct):
-                        self._add_text(index, column, distinct)
-                    else:
-                        self._add_categories(index, distinct)
-                else:
+                if index in categorical:
+                    self._add_categories(index, column.factorize())
+                elif not table.is_categorical(index):
                     self._add(index, column)
-        self.parsed = joined(self._numbers + self._times, self._codes, len(column.values))
+                elif _is_unrepeated_text(distinct := column.factorize()):
+                    self._add_text(index, column, distinct)
+                else:
+                    self._add_categories(index, distinct)
+        self.parsed = stack_columns(self._numbers + self._times, self._codes, len(column.values))
         self._numbers, self._times, self._codes = [], [], []
         ends = [columns.range_of(column) for column in self.parsed.numbers.T]
         schema.ranges = np.array(ends, np.float64).reshape(-1, 2).T
@@ -63,13 +66,12 @@ class SchemaBuilder:
                     "if 1.003 had meant 1003. If it did, read the file with thousands='.', or read "
                     "the column as text."
                 )
-            return
-        if kind == "M":
+        elif kind == "M":
             self._add_times(index, column.seconds(), column.has_zone)
-            return
-        self._add_text(index, column, column.distinct())
+        else:
+            self._add_text(index, column, column.factorize())
 
-    def _add_text(self, index: int, column: Column, distinct: Distinct) -> None:
+    def _add_text(self, index: int, column: Column, distinct: Factorized) -> None:
         if len(distinct.items) == 1 and is_blank(distinct.items[0]):
             return
         for reader in (numbers, times):
@@ -81,7 +83,7 @@ class SchemaBuilder:
                 else:
                     self._add_times(index, values, bool(parsed.has_zone))
                 if columns.varies(values):
-                    self._keep_notation(index, parsed, distinct, reader is numbers)
+                    self._add_notation(index, parsed, distinct, reader is numbers)
                 return
         self._add_categories(index, distinct)
 
@@ -102,62 +104,58 @@ class SchemaBuilder:
             if not np.isnan(seconds).any():
                 self.schema.complete.append(index)
 
-    def _add_categories(self, index: int, column: Distinct) -> None:
+    def _add_categories(self, index: int, column: Factorized) -> None:
         keys = [name_of(item) for item in column.items]
         names = sorted(set(keys) - {""})
-        has_gaps = (column.codes == MISSING).any() or "" in keys
-        if len(names) > 1 or (names and has_gaps):
+        has_missing = (column.codes == MISSING).any() or "" in keys
+        if len(names) > 1 or (names and has_missing):
             self._add_codes(index, column, keys, names)
-            if not has_gaps:
+            if not has_missing:
                 self.schema.complete.append(index)
 
-    def _add_codes(self, index: int, column: Distinct, keys: list[str], names: list[str]) -> None:
+    def _add_codes(self, index: int, column: Factorized, keys: list[str], names: list[str]) -> None:
         self.schema.categorical.append(index)
         self.schema.categories.append(names)
         known = {name: code for code, name in enumerate(names)}
         self._codes.append(np.array([known.get(key, MISSING) for key in [*keys, ""]])[column.codes])
 
-    def _keep_notation(self, index: int, parsed: Parsed, column: Distinct, numeric: bool) -> None:
+    def _add_notation(self, index: int, parsed: Parsed, column: Factorized, numeric: bool) -> None:
         schema, start = self.schema, f"Column {self.schema.label(index)}"
         if parsed.notation:
             schema.notations[index] = parsed.notation
-        self.notes += [f"{start} {doubt}" for doubt in parsed.doubts]
-        if not parsed.strays:
+        self.notes += [f"{start} {warning}" for warning in parsed.warnings]
+        if not parsed.invalid:
             return
         counts = column.counts()
-        words = {place: str(column.items[place]) for place in parsed.strays}
-        usual = {
-            at
-            for at, word in words.items()
-            if invalid_values.is_placeholder(word, schema.header(index))
-        }
+        words = {at: str(column.items[at]) for at in parsed.invalid}
+        usual = words.keys() - parsed.unexpected(column, schema.header(index))
         common = {at for at in words.keys() - usual if counts[at] >= Recipe().fewest_rows}
-        common = {at for at in common if len(words[at]) <= invalid_values.LONGEST_WORD}
-        schema.strays[index] = sorted(words[place] for place in usual | common)
+        common = {at for at in common if len(words[at]) <= invalid_values.MAX_WORD_LENGTH}
+        schema.strays[index] = sorted(words[at] for at in usual | common)
         by_value, ends = column.codes.argsort(), (column.codes < 0).sum() + counts.cumsum()
         for at in common:
-            self._stray_rows[index, words[at]] = by_value[ends[at] - counts[at] : ends[at]].copy()
+            self._invalid_rows[index, words[at]] = by_value[ends[at] - counts[at] : ends[at]].copy()
         examples = [words[at] for at in sorted(words, key=lambda at: -counts[at])[:NAMED_VALUES]]
         self.notes.append(
             f"{start} holds {'numbers' if numeric else 'times'}, so values such as {examples} "
-            f"count as missing, in {counts[parsed.strays].sum()} of its {len(column.codes)} rows. "
+            f"count as missing, in {counts[parsed.invalid].sum()} of its {len(column.codes)} rows. "
             "If it holds categories, list it in categorical_features."
         )
         common -= parsed.impossible
-        if len(common) > 1:  # Words such as "<1" and "90+" must not become the same gap.
+        if len(common) > 1:  # Words such as "<1" and "90+" must stay distinct.
             keys = [name_of(item) if at in common else "" for at, item in enumerate(column.items)]
             self._add_codes(index, column, keys, sorted(set(keys) - {""}))
 
-    def forget_rare_categories(self, sources: NDArray[np.int64]) -> ParsedTable:
-        """Drop the categories of only a few rows, which then count as unseen. Return the readings.
+    def forget_rare_categories(self, groups: Rows) -> ParsedTable:
+        """Drop the categories of only a few rows, which become unseen. Return the parsed table.
 
-        Such values teach little, and may identify a person. `sources` has the row that each is a
-        copy of, and copies are not counted. For e-mail addresses, no rows with equal features are.
+        Such values teach little, and may identify a person. Each of the `groups` of duplicates
+        counts as one row. For e-mail addresses, so do all rows with equal features.
         """
         schema, codes = self.schema, self.parsed.codes
-        is_original = sources == np.arange(len(sources))
+        is_original = groups == np.arange(len(groups))
         n_rows = int(is_original.sum())
-        for (index, word), rows in self._stray_rows.items():
+        for (index, word), rows in self._invalid_rows.items():
             if is_original[rows].sum() < Recipe().fewest_rows:
                 schema.strays[index].remove(word)
         personal = [_are_addresses(names) for names in schema.categories]
@@ -169,16 +167,15 @@ class SchemaBuilder:
             counts = np.bincount(codes[counted, i] + 1, minlength=len(names) + 1)[1:]
             fewest = fewest_kept(n_rows)
             if n_rows >= TINY_ROWS and (counts >= fewest).sum() <= FEW_CATEGORIES:
-                fewest = Recipe().fewest_rows  # With no target means, a category needs its peak.
+                fewest = Recipe().fewest_rows  # Without target encoding, it needs a one-hot unit.
             kept = counts >= fewest
             if not kept.all():
                 other = MISSING if index in schema.strays else UNSEEN
                 recoded = np.append(np.where(kept, kept.cumsum() - 1, other), MISSING)
                 codes[:, i] = recoded[codes[:, i]]
                 schema.categories[i] = [names[code] for code in np.flatnonzero(kept)]
-                share = float(
-                    (codes[:, i] == UNSEEN).sum() / max((codes[:, i] != MISSING).sum(), 1)
-                )
+                n_present = max(int((codes[:, i] != MISSING).sum()), 1)
+                share = int((codes[:, i] == UNSEEN).sum()) / n_present
             if share >= USELESS_SHARE:
                 unit = "distinct rows" if personal[i] else "rows"
                 self.notes.append(
@@ -195,8 +192,8 @@ class SchemaBuilder:
         return ParsedTable(self.parsed.numbers, codes[:, used])
 
 
-def _is_unrepeated_text(column: Distinct) -> bool:
-    """Return whether most rows would be rare categories. Files often store any text that way."""
+def _is_unrepeated_text(column: Factorized) -> bool:
+    """Return whether a categorical dtype holds mostly rare text, perhaps numbers or dates."""
     counts = column.counts()
     is_rare = 2 * counts[counts < Recipe().fewest_rows].sum() > counts.sum()
     is_text = all(isinstance(item, str) for item in column.items)

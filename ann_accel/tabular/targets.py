@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from ann_accel.data import frames
 from ann_accel.data.containers import Container, container_of
 from ann_accel.data.matrices import is_missing
-from ann_accel.data.tables import Column, Distinct, Table
+from ann_accel.data.tables import Column, Factorized, Table
 from ann_accel.data.targets import as_target_array, as_weights
 from ann_accel.data.zarr_chunks import warn_of_absent_chunks
 from ann_accel.tabular import numbers
-from ann_accel.tabular.invalid_values import STRAY_SHARE, Parsed
+from ann_accel.tabular.invalid_values import INVALID_SHARE, Parsed
 
 Notation = dict[str, Any]
 
@@ -29,7 +29,7 @@ def check_chunks(y: Any, weight: Any) -> None:
 
 
 def _named_columns(table: Table, value: Any, role: str) -> list[Any]:
-    """Return the columns that y or the weights name, or none if they are values."""
+    """Return the columns that y or the weights name, or an empty list if they are values."""
     wanted = [value] if isinstance(value, str) else frames.named_in(value)
     if wanted and table.names is None:
         raise ValueError(
@@ -46,10 +46,10 @@ def _named_columns(table: Table, value: Any, role: str) -> list[Any]:
 def split_table(
     X: Any, y: Any, weight: Any, is_label: Callable[[str], bool], name: str = "X"
 ) -> tuple[Table, Any, Any, list[Any]]:
-    """Return the table, y and the weights as values, and the columns that they were taken from.
+    """Return the table, the values of y and of the weights, and the columns that held those.
 
-    Rows that are not data get a weight of zero, and the target of a row that is. `is_label` is as
-    for `frames.as_column_names`.
+    Empty rows and repeated headers get a weight of zero, and the target of a valid row. `is_label`
+    is as for `frames.as_column_names`.
     """
     table = Table(X, name)
     check_chunks(y, weight)
@@ -71,10 +71,8 @@ def split_table(
     if table.names is not None and y is not None:
         y_name = y_names[0] if y_names else getattr(y, "name", None)
         values = as_target_array(y, warn=False)
-        if (
-            len(values) == table.shape[0]
-            and (kept := _data_rows(table, values, y_name)) is not None
-        ):
+        kept = _data_rows(table, values, y_name) if len(values) == table.shape[0] else None
+        if kept is not None:
             stand_ins = np.where(kept, np.arange(len(kept)), kept.argmax())
             if np.shape(weight) == kept.shape:
                 weight = np.asarray(weight)[stand_ins]
@@ -83,8 +81,8 @@ def split_table(
     return table, y, weight, y_names + weight_names
 
 
-def _data_rows(table: Table, y: NDArray[Any], y_name: Any) -> NDArray[np.bool_] | None:
-    """Mark the rows other than empty ones and repeats of the header, or return None for all rows.
+def _data_rows(table: Table, y: NDArray[Any], y_name: object) -> NDArray[np.bool_] | None:
+    """Return a mask of the rows that are neither empty nor a repeated header, or None for all.
 
     Exports and joined files have such rows, and their targets would be an error or a false class.
     """
@@ -111,9 +109,9 @@ def _data_rows(table: Table, y: NDArray[Any], y_name: Any) -> NDArray[np.bool_] 
 
 
 def _are_rare_labels(y: NDArray[Any], is_given: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    """Mark the targets that are rare enough to be the header of a y that has no name."""
+    """Return a mask of the labels that are rare enough to be the header of an unnamed y."""
     _, codes, counts = np.unique(y.astype(str), return_inverse=True, return_counts=True)
-    return is_given & (counts[codes] <= max(STRAY_SHARE * len(y), 1))
+    return is_given & (counts[codes] <= max(INVALID_SHARE * len(y), 1))
 
 
 def _are_empty(cells: NDArray[Any]) -> NDArray[np.bool_]:
@@ -124,17 +122,17 @@ def _are_empty(cells: NDArray[Any]) -> NDArray[np.bool_]:
 
 
 def learn_numbers(y: NDArray[Any]) -> tuple[NDArray[Any], list[Notation], list[str]]:
-    """Return the training targets as numbers, each one's notation, and what there is to warn of."""
+    """Parse the training targets. Return them, each column's notation, and any warnings."""
     return _as_numbers(y, lambda _, column: numbers.parse(column))
 
 
 def read_numbers(y: NDArray[Any], notations: Sequence[Notation]) -> tuple[NDArray[Any], list[str]]:
-    """Return later targets as the training ones were read, and what there is to warn of.
+    """Parse later targets in the notations of training. Return them, and any warnings.
 
-    Each notation also has the "limits" of its target.
+    Each notation also has the "limits" of its target, which are its minimum and maximum.
     """
 
-    def read(index: int, column: Distinct) -> Parsed:
+    def read(index: int, column: Factorized) -> Parsed:
         notation = notations[index] if index < len(notations) else _PLAIN
         return numbers.read(column, notation, None, numbers.Limits(*notation["limits"]))
 
@@ -143,23 +141,23 @@ def read_numbers(y: NDArray[Any], notations: Sequence[Notation]) -> tuple[NDArra
 
 
 def _as_numbers(
-    y: NDArray[Any], read: Callable[[int, Distinct], Parsed]
+    y: NDArray[Any], read: Callable[[int, Factorized], Parsed]
 ) -> tuple[NDArray[Any], list[Notation], list[str]]:
-    """Read regression targets that are text as columns of numbers would be, with no strays."""
+    """Parse regression targets that are text with `read`. An invalid value is an error."""
     columns = np.atleast_2d(y.T)
     if y.dtype.kind not in "OU" or not any(isinstance(value, str) for value in y.flat):
         return y, [{} for _ in columns], []
     values, notations, notes = [], [], []
     for index, cells in enumerate(columns):
-        column = Column(cells).distinct()
+        column = Column(cells).factorize()
         parsed = read(index, column)
-        if parsed.strays:
+        if parsed.invalid:
             raise ValueError(
-                f"y has {column.items[parsed.strays[0]]!r}, which is not a number like its others. "
-                "Convert y to numbers and drop the rows that have none, or use TabularClassifier "
-                "if y holds classes."
+                f"y has {column.items[parsed.invalid[0]]!r}, which is not a number like its "
+                "others. Convert y to numbers and drop the rows that have none, or use "
+                "TabularClassifier if y holds classes."
             )
         values.append(column.by_row(parsed.values))
         notations.append(parsed.notation)
-        notes += [f"y {doubt}" for doubt in parsed.doubts]
+        notes += [f"y {warning}" for warning in parsed.warnings]
     return np.column_stack(values).reshape(y.shape), notations, notes
