@@ -8,7 +8,7 @@ import scipy.sparse
 from numpy.testing import assert_array_equal
 from sklearn.exceptions import DataConversionWarning
 
-from ann_accel.data import labels
+from ann_accel.data import labels, matrices
 
 pl = pytest.importorskip("polars")
 
@@ -83,7 +83,8 @@ def test_score_and_partial_fit_take_the_same_labels(classifier, X, case):
 
 
 def test_labels_are_encoded_across_chunks(monkeypatch):
-    monkeypatch.setattr(labels, "CHUNK_ROWS", 7)
+    monkeypatch.setattr(labels, "CHUNK_NUMBERS", 7)
+    monkeypatch.setattr(matrices, "CHUNK_NUMBERS", 7)
     y = np.random.RandomState(0).permutation(300) * 2
     found = labels.find_classes(y)
     assert_array_equal(found, np.arange(300) * 2)

@@ -91,7 +91,7 @@ def test_a_mapped_copy_is_widened_for_a_gap():
 def test_packing_keeps_the_extremes_of_each_dtype():
     dtypes = [np.dtype(code) for code in "bBhHiIq"]
     rows = np.array([[np.iinfo(d).min, np.iinfo(d).max, np.nan] for d in dtypes], float).T
-    packed = PackedRows(3, dtypes, np.float64, has_gaps=True)
+    packed = PackedRows(3, dtypes, np.float64, has_missing=True)
     packed.add(rows)
     assert_array_equal(packed.result()[0:9], rows)
 

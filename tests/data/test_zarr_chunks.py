@@ -5,6 +5,7 @@ import pytest
 import zarr
 
 from ann_accel import MLPRegressor, Perceptron, RNNRegressor
+from ann_accel.data.tables import Table
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -54,3 +55,11 @@ def test_the_remedy_for_chunks_that_really_are_empty_works():
     config = {"write_empty_chunks": True}
     array = zarr.create_array({}, data=0 * abs(X), chunks=(10, 4), config=config)
     assert MLPRegressor(**SMALL).fit(array, Y).t_ == len(X)
+
+
+def test_absent_chunks_of_a_raw_table_are_named(tmp_path):
+    X = zarr.create_array(tmp_path / "X", data=np.ones((30, 2)), chunks=(10, 2))
+    Table(X)
+    (tmp_path / "X/c/1/0").unlink()
+    with pytest.warns(UserWarning, match="1 of the 3 Zarr chunks of X_val.*rows 10 to 19"):
+        Table(X, "X_val")

@@ -17,11 +17,6 @@ from ann_accel.training.descent import Descent
 QUICK = {"n_ensemble": 2, "max_iter": 12, "hidden_layer_sizes": 16, "random_state": 0}
 
 
-@pytest.fixture
-def random():
-    return np.random.default_rng(0)
-
-
 def held_out_score(X, y, **options):
     n = len(y) * 4 // 5
     return TabularRegressor(**QUICK | options).fit(X[:n], y[:n]).score(X[n:], y[n:])

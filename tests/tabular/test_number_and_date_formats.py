@@ -110,7 +110,7 @@ LIBRARIES = {
 frame = LIBRARIES["pandas"]
 
 
-def surveyed(X):
+def inferred(X):
     return SchemaBuilder(Table(X), [], slice(None))
 
 
@@ -123,7 +123,7 @@ def read(builder, X):
 @pytest.mark.parametrize("case", SPELLINGS)
 def test_a_spelled_column_is_read_as_the_clean_one(case, library):
     clean, X = frame(SPELLINGS[case][0]), LIBRARIES[library](SPELLINGS[case][1])
-    expected, builder = surveyed(clean).readings.numbers, surveyed(X)
+    expected, builder = inferred(clean).parsed.numbers, inferred(X)
     assert_array_equal(builder.parsed.numbers, expected)
     assert builder.notes == []
     for later in (X, clean):
@@ -136,14 +136,14 @@ def test_a_spelled_column_is_read_as_the_clean_one(case, library):
 @pytest.mark.parametrize("case", SPELLINGS)
 def test_a_model_of_the_clean_column_reads_the_spelled_one(case):
     clean, spelled = SPELLINGS[case]
-    builder = surveyed(frame(clean))
+    builder = inferred(frame(clean))
     assert_array_equal(read(builder, frame(spelled))[0], builder.parsed.numbers)
 
 
 @pytest.mark.parametrize("case", ["1.234,50", "1234,50", "a few like 1.030", "%d/%m/%Y"])
 def test_a_model_of_the_spelled_column_reads_clean_text(case):
     clean, spelled = SPELLINGS[case]
-    builder = surveyed(frame(spelled))
+    builder = inferred(frame(spelled))
     assert_array_equal(read(builder, frame(clean).astype(str))[0], builder.parsed.numbers)
 
 
@@ -162,10 +162,10 @@ def test_the_notation_is_saved_with_the_model(case, tmp_path):
 @pytest.mark.parametrize("unit", "DMQ")
 def test_periods_are_their_first_moments(convert, unit):
     periods = DAYS.to_period(unit).where(np.arange(N) % 9 > 0)
-    X, clean = convert(frame(periods)), surveyed(frame(periods.to_timestamp()))
-    assert_array_equal(surveyed(X).readings.numbers, clean.readings.numbers)
+    X, clean = convert(frame(periods)), inferred(frame(periods.to_timestamp()))
+    assert_array_equal(inferred(X).parsed.numbers, clean.parsed.numbers)
     for rows in (slice(None), slice(1, 2)):
-        assert_array_equal(read(clean, X[rows])[0], clean.readings.numbers[rows])
+        assert_array_equal(read(clean, X[rows])[0], clean.parsed.numbers[rows])
 
 
 STRAYS = {
@@ -188,30 +188,30 @@ def test_a_minority_of_strays_are_gaps(case):
     clean, spelled = SPELLINGS[spelling]
     is_stray = np.arange(N) % every == 1
     X = frame(np.where(is_stray, np.resize(words, N), spelled))
-    expected = surveyed(frame(clean).mask(is_stray[:, None])).readings
-    builder = surveyed(X)
+    expected = inferred(frame(clean).mask(is_stray[:, None])).parsed
+    builder = inferred(X)
     assert_array_equal(builder.parsed.numbers, expected.numbers)
     assert builder.parsed.codes.size == 0
     (note,) = builder.notes
     assert "Column 'c'" in note
     assert f"count as missing, in {is_stray.sum()} of" in note
     assert_array_equal([read(builder, X[i : i + 1])[0][0] for i in range(N)], expected.numbers)
-    values, notes = read(surveyed(frame(clean)), X)
+    values, notes = read(inferred(frame(clean)), X)
     assert_array_equal(values, expected.numbers)
     assert "count as missing" in notes[0]
 
 
 def test_thousands_that_a_csv_parser_took_for_decimals_are_named():
     parsed = frame(SPELLINGS["a few like 1.030"][1]).astype(float)
-    (note,) = surveyed(parsed).notes
+    (note,) = inferred(parsed).notes
     assert note.startswith("Column 'c' has whole hundreds")
-    assert surveyed(frame(np.append(WHOLE / 7, 500).round(3))).notes == []
+    assert inferred(frame(np.append(WHOLE / 7, 500).round(3))).notes == []
 
 
 def test_one_leading_zero_is_a_slip():
     values = np.arange(N) % 90 + 10.0
     values[0] = 5
-    builder = surveyed(frame([f"{v:02.0f}" for v in values]))
+    builder = inferred(frame([f"{v:02.0f}" for v in values]))
     assert_array_equal(builder.parsed.numbers[:, 0], values)
 
 
@@ -250,7 +250,7 @@ CATEGORIES = {
 
 @pytest.mark.parametrize("case", CATEGORIES)
 def test_real_categories_stay_categories(case):
-    builder = surveyed(frame(CATEGORIES[case] * 8))
+    builder = inferred(frame(CATEGORIES[case] * 8))
     assert builder.schema.kinds() == {"c": "category"}
     assert (builder.schema.categories, builder.notes) == ([sorted(CATEGORIES[case])], [])
 
@@ -270,11 +270,11 @@ EARLY = DAYS[DAYS.day <= 12]
     ],
 )
 def test_a_doubtful_reading_is_named_and_kept(clean, spelled, cause):
-    builder = surveyed(frame(spelled))
+    builder = inferred(frame(spelled))
     (note,) = builder.notes
     assert note.startswith("Column 'c'")
     assert cause in note
-    assert_array_equal(builder.parsed.numbers, surveyed(frame(clean)).readings.numbers)
+    assert_array_equal(builder.parsed.numbers, inferred(frame(clean)).parsed.numbers)
     assert_array_equal(read(builder, frame(spelled[:1]))[0], builder.parsed.numbers[:1])
 
 
@@ -290,28 +290,28 @@ def test_a_doubtful_reading_is_named_and_kept(clean, spelled, cause):
 )
 def test_a_later_column_in_another_notation_is_refused(first, later, cause):
     with pytest.raises(ValueError, match=f"Column 'c' held.*{cause}"):
-        read(surveyed(frame(SPELLINGS[first][1])), frame(later))
+        read(inferred(frame(SPELLINGS[first][1])), frame(later))
 
 
 def test_utc_text_and_times_without_a_zone_agree_with_a_warning():
     for first, later in ((SPELLINGS["UTC"][1], TIMES), (TIMES, SPELLINGS["UTC"][1])):
-        builder = surveyed(frame(first))
+        builder = inferred(frame(first))
         values, (note,) = read(builder, frame(later))
         assert_array_equal(values, builder.parsed.numbers)
         assert "taken as UTC" in note
 
 
 def test_percentages_follow_the_scale_of_the_training_column():
-    builder, spelled = surveyed(frame(SHARES / 100)), SPELLINGS["12.5%"][1]
+    builder, spelled = inferred(frame(SHARES / 100)), SPELLINGS["12.5%"][1]
     assert_allclose(read(builder, frame(spelled))[0], builder.parsed.numbers)
     assert_allclose(read(builder, frame(["0.5%"]))[0], 0.005)
-    assert "multiply it by 100" in read(surveyed(frame(spelled)), frame(SHARES / 100))[1][0]
+    assert "multiply it by 100" in read(inferred(frame(spelled)), frame(SHARES / 100))[1][0]
 
 
 def test_the_training_range_settles_a_lone_separator():
-    assert read(surveyed(frame(WHOLE)), frame(["1,003"])) == ([[1003]], [])
-    assert read(surveyed(frame(SHARES)), frame(["1,003"])) == ([[1.003]], [])
-    assert read(surveyed(frame(SPELLINGS["12,5 %"][1])), frame(["12.125"])) == ([[12.125]], [])
+    assert read(inferred(frame(WHOLE)), frame(["1,003"])) == ([[1003]], [])
+    assert read(inferred(frame(SHARES)), frame(["1,003"])) == ([[1.003]], [])
+    assert read(inferred(frame(SPELLINGS["12,5 %"][1])), frame(["12.125"])) == ([[12.125]], [])
 
 
 @pytest.mark.parametrize(
@@ -330,7 +330,7 @@ def test_the_training_range_settles_a_lone_separator():
     ],
 )
 def test_a_later_cell_is_read_alike_in_any_company(first, cell, value, is_doubtful, others):
-    builder = surveyed(frame(first))
+    builder = inferred(frame(first))
     values, notes = read(builder, frame([cell]))
     assert (values[0, 0], len(notes)) == (value, is_doubtful)
     for other in others:
@@ -338,13 +338,13 @@ def test_a_later_cell_is_read_alike_in_any_company(first, cell, value, is_doubtf
 
 
 def test_a_later_column_that_shows_the_other_mark_is_named():
-    (note,) = read(surveyed(frame(SPELLINGS["1.234,50"][1])), frame(["1.250", "3.5"]))[1]
+    (note,) = read(inferred(frame(SPELLINGS["1.234,50"][1])), frame(["1.250", "3.5"]))[1]
     assert "'1.250' may mark thousands or decimals. It is read as 1250" in note
 
 
 def test_cells_of_several_types_make_one_column():
     cells = [1250.5, "1,300.25", 7, "n/a", "$12", datetime.date(2020, 1, 2), 8, 9.5, "10"]
-    builder = surveyed(np.array(cells, object)[:, None])
+    builder = inferred(np.array(cells, object)[:, None])
     expected = [1250.5, 1300.25, 7, np.nan, 12, np.nan, 8, 9.5, 10]
     assert_array_equal(builder.parsed.numbers[:, 0], expected)
 
@@ -360,7 +360,7 @@ def test_a_column_that_cannot_be_used_is_named():
 
 def test_spacing_and_the_encoding_of_accents_make_no_new_category():
     names = ["São Paulo", " São Paulo ", "Sa\u0303o\u00a0Paulo", "Lima"]
-    builder = surveyed(frame(names))
+    builder = inferred(frame(names))
     assert builder.schema.categories == [["Lima", "São Paulo"]]
     reader = Reader(builder.schema, Table(frame(names)), "the model")
     assert (reader.read().codes[:, 0].tolist(), reader.notes) == ([1, 1, 1, 0], [])
