@@ -1,4 +1,4 @@
-"""A matrix in a temporary file, with each column in the dtype that it had in its source."""
+"""Stores a matrix in a temporary file, with each column in the dtype of its source."""
 
 import math
 from collections.abc import Sequence

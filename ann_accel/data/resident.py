@@ -81,7 +81,7 @@ def to_host(values: Any) -> Any:
         return values
     values = _exportable(values)
     if is_resident(values):
-        array = _download(values)
+        array = _downloaded(values)
         # bfloat16 and the 8-bit floats are not among NumPy's own kinds.
         is_narrow = array.dtype.kind == "V" and "float" in array.dtype.name
         return array.astype(np.float64) if is_narrow else array
@@ -91,7 +91,7 @@ def to_host(values: Any) -> Any:
     return values
 
 
-def _download(values: Any) -> NDArray[Any]:
+def _downloaded(values: Any) -> NDArray[Any]:
     """Copy to the CPU, if possible by its own library, which knows its GPU and stream."""
     if is_cupy(values):
         with values.device:  # Otherwise CuPy copies on the stream of whichever GPU is current.
@@ -105,7 +105,7 @@ def _download(values: Any) -> NDArray[Any]:
         with suppress(*_EXPORT_ERRORS):
             return np.from_dlpack(values, device="cpu")
     try:
-        return _download(_cupy_view(values))
+        return _downloaded(_cupy_view(values))
     except ImportError as error:
         raise TypeError(
             f"This {type(values).__name__} is on a GPU and cannot copy itself to the host. "

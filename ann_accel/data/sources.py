@@ -123,8 +123,8 @@ class Source:
             if narrow and np.isnan(chunk.X).any():
                 del X
                 return self.whole(budget)
-            odd = chunk.X.dtype.kind in "fiu" and chunk.X.dtype not in NATIVE_DTYPES
-            dtype = own if narrow else float_dtype(chunk.X.dtype) if odd else chunk.X.dtype
+            is_unusual = chunk.X.dtype.kind in "fiu" and chunk.X.dtype not in NATIVE_DTYPES
+            dtype = own if narrow else float_dtype(chunk.X.dtype) if is_unusual else chunk.X.dtype
             X.add(chunk.X.astype(dtype, copy=False))
             ys.append(chunk.y)
             weights.append(chunk.weight)
@@ -154,7 +154,7 @@ class ArraySource(Source):
 def is_on_disk(array: Any) -> bool:
     """Return whether this is a memory map, an HDF5 dataset or a Zarr array."""
     if isinstance(array, np.memmap):
-        return getattr(array, "_mmap", None) is not None  # Arithmetic on one gives a plain array.
+        return getattr(array, "_mmap", None) is not None  # A computed memmap has no file.
     return type(array).__module__.partition(".")[0] in ("h5py", "zarr") and hasattr(array, "shape")
 
 

@@ -18,7 +18,7 @@ ROUNDING = 1e-13  # A standard deviation below this fraction of the mean is roun
 
 
 class ColumnStats(NamedTuple):
-    weight: Floats  # of the values that are present
+    weight: Floats  # the total weight of the values that are not NaN
     mean: Floats
     squares: Floats  # the weighted sum of squared deviations
 

@@ -25,7 +25,7 @@ from ann_accel.data.zarr_chunks import warn_of_absent_chunks
 
 Name = str | int  # of a column
 
-FEW_ROWS = 16  # Up to here a table is read as Python objects, which takes far fewer calls.
+FEW_ROWS = 16  # A table with at most this many rows is faster to read as Python objects.
 # In a column of numbers or times, these texts stand for a missing value.
 _BLANKS = frozenset({"", "?", "na", "n/a", "#n/a", "nan", "nat", "none", "null", "-"})
 _LOADERS = ("collect", "to_table", "read_all")  # of lazy frames, datasets and streams

@@ -38,7 +38,7 @@ def warn_of_absent_chunks(array: Any, name: str) -> None:
 
 
 async def _absent_chunks(array: Any, grid: list[int]) -> list[tuple[int, ...]]:
-    """Ask for each chunk, since a store on a web server cannot be listed."""
+    """Return the absent chunks. Each is looked up, since a web server cannot be listed."""
     import asyncio  # Zarr has imported it, and other programs need not.
 
     absent = []

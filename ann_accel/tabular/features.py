@@ -37,9 +37,9 @@ MEAN_BINS = 4
 ROUNDING, SPACING = 6e-7, 0.01
 WHOLE_ROUNDING = 2.0**-24  # Whole numbers print exactly, and only float32 changes them.
 NOISE = 1e-14  # Training values within this relative distance count as one value.
-LINE_SPREAD, RAMPS_HEIGHT = 0.5, 1.4  # of a column's straight line, and of all its ramps together
+LINE_SPREAD, RAMPS_HEIGHT = 0.5, 1.4  # These scale a column's linear unit and its ramps.
 TAILS = 0.002  # A column's linear unit is clipped at this quantile from each end.
-LARGEST, NARROWEST = 1e15, 1e-15  # of a scaled value and of a ramp, so that float32 cannot overflow
+LARGEST, NARROWEST = 1e15, 1e-15  # These bound values and ramp widths, to fit float32.
 SAMPLED_ROWS = 4096  # The units are centred on a sample of this many rows.
 
 
@@ -160,7 +160,7 @@ def learn(
     n_rows, n_numbers = parsed.numbers.shape
     ranges = schema.ranges
     quartiles = np.empty((3, n_numbers))
-    repeated = {}  # the knots of each column of numbers that may be codes
+    repeated = {}  # the bin edges of each column of numbers that may be codes
     for j in range(n_numbers):
         values, mass = _histogram(parsed.numbers[:, j].clip(*ranges[:, j]), weight)
         # Each value counts once, or a common placeholder would cost the others their precision.

@@ -37,7 +37,7 @@ class Parsed:
     # The invalid values that have the right format but do not exist, such as the 30th of February.
     impossible: set[int] = field(default_factory=set)
     notation: dict[str, Any] = field(default_factory=dict)  # how the column is written
-    warnings: list[str] = field(default_factory=list)  # Each continues "Column 'name' ...".
+    warnings: list[str] = field(default_factory=list)  # Each text follows "Column 'name' ".
     has_zone: bool | None = None  # None unless there are times
 
     def unexpected(self, column: Factorized, header: Name | None) -> list[int]:

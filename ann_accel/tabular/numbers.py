@@ -249,7 +249,7 @@ def _infer_mark(parsed: Parsed, found: Quantities, column: Factorized) -> str:
     is_money = is_currency(unit)  # It seldom has three decimals.
     mark = "." if has_comma else ","
     if has_hundreds:
-        # Whatever wrote "997" and not "997.000" would have written "1.23" and not "1.230".
+        # A program that writes "997" drops trailing zeros, so "1.230" must mean thousands.
         if has_comma or is_money or any(each.with_comma % 10 == 0 for each in ambiguous.values()):
             return mark
     elif proven or not (has_comma or is_money):

@@ -92,7 +92,7 @@ class Reader:
                 values = column.numbers()
             else:
                 unique = column.factorize()
-                if not schema.is_tidy:  # Models from before the notations read only a point.
+                if not schema.is_tidy:  # Models of release 0.1 accept only a decimal point.
                     notation = {"mark": ".", **notation}
                 limits = numbers.Limits(*schema.ranges[:, i].tolist())
                 parsed = numbers.read(unique, notation, schema.na_values.get(index), limits)
@@ -115,7 +115,7 @@ class Reader:
         notation, column = schema.notations.get(index, {}), table.column(at)
         if len(column.values) == 1:
             cell = column.values[0]
-            is_time = isinstance(cell, datetime.datetime) and cell == cell  # NaT is not.
+            is_time = isinstance(cell, datetime.datetime) and cell == cell  # This excludes NaT.
             if is_time and (cell.tzinfo is not None) == had_zone:
                 return np.array([as_seconds(cell)])
         with schema.naming_errors(index, f"times with{'' if had_zone else 'out'} a time zone"):
@@ -148,17 +148,17 @@ class Reader:
             self._note(index, warning)
         if parsed.invalid:
             items, counts = column.items, column.counts()
-            odd = parsed.unexpected(column, self._schema.header(index))
-            # A few rows cannot show a majority, so there the training table decides.
-            are_usual = counts[odd].sum() <= FEW_ROWS and all(
-                at in parsed.impossible or index in self._schema.strays for at in odd
+            unexpected = parsed.unexpected(column, self._schema.header(index))
+            # In a few rows, a majority means little, so accept what training also met.
+            are_usual = counts[unexpected].sum() <= FEW_ROWS and all(
+                at in parsed.impossible or index in self._schema.strays for at in unexpected
             )
-            if 2 * counts[odd].sum() > counts.sum() and not are_usual:
+            if 2 * counts[unexpected].sum() > counts.sum() and not are_usual:
                 unit = self._schema.notations.get(index, {}).get("unit")
                 wanted = f"a {kind} in {unit}" if unit else f"a {kind}"
                 raise ValueError(
-                    f"it has {items[odd[0]]!r}, which is not {wanted}. Replace such values with "
-                    f"{kind}s, or with None if they are missing"
+                    f"it has {items[unexpected[0]]!r}, which is not {wanted}. Replace such values "
+                    f"with {kind}s, or with None if they are missing"
                 )
             examples = [items[at] for at in parsed.invalid[:NAMED_VALUES]]
             text = f"has values that are not {kind}s, such as {examples}. They count as missing."

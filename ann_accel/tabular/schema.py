@@ -98,9 +98,9 @@ class Schema(PickledFields):
     numeric: list[int] = field(default_factory=list)
     temporal: list[int] = field(default_factory=list)
     categorical: list[int] = field(default_factory=list)
-    zones: list[bool] = field(default_factory=list)  # for each temporal column
+    zones: list[bool] = field(default_factory=list)  # whether each temporal column has a zone
     categories: list[list[str]] = field(default_factory=list)  # for each categorical one, sorted
-    durations: list[int] = field(default_factory=list)  # among the numeric columns
+    durations: list[int] = field(default_factory=list)  # the numeric columns that are durations
     strays: dict[int, list[str]] = field(default_factory=dict)  # invalid texts that mean missing
     ranges: Floats = field(default_factory=lambda: np.empty((2, 0)))  # minima, then maxima
     # How a column of text writes its numbers or times: see `numbers` and `times`.

@@ -18,7 +18,7 @@ from ann_accel.tabular.invalid_values import INVALID_SHARE, Parsed
 
 Notation = dict[str, Any]
 
-_PLAIN: Notation = {"mark": ".", "limits": (-math.inf, math.inf)}  # for a model that has kept none
+_PLAIN: Notation = {"mark": ".", "limits": (-math.inf, math.inf)}  # for a model without notations
 
 
 def check_chunks(y: Any, weight: Any) -> None:
