@@ -1,4 +1,4 @@
-"""Weighted statistics of a matrix's columns, over some of its rows, leaving NaN out."""
+"""Computes weighted statistics of a matrix's columns over selected rows, ignoring NaN."""
 
 from functools import reduce
 from typing import Any, NamedTuple
@@ -13,23 +13,26 @@ from ann_accel.data.resident import take, to_host
 Floats = NDArray[np.float64]
 Rows = NDArray[np.int64]
 
-MEDIAN_NUMBERS = 1 << 22  # that are read at once; several columns share a cache line
-ROUNDING = 1e-13  # A spread below this share of the mean is only the arithmetic's.
+MEDIAN_NUMBERS = 1 << 22  # Columns are read in blocks of this many values.
+ROUNDING = 1e-13  # A standard deviation below this fraction of the mean is rounding error.
 
 
-class Moments(NamedTuple):
-    weight: Floats  # of the values that are present
+class ColumnStats(NamedTuple):
+    weight: Floats  # the total weight of the values that are not NaN
     mean: Floats
     squares: Floats  # the weighted sum of squared deviations
 
-    def merged(self, other: "Moments") -> "Moments":
-        weight, gap = self.weight + other.weight, other.mean - self.mean
+    def merged(self, other: "ColumnStats") -> "ColumnStats":
+        """Return the statistics of both sets of rows together, by Chan's parallel formula."""
+        weight, delta = self.weight + other.weight, other.mean - self.mean
         share = _ratio(other.weight, weight)
-        squares = self.squares + other.squares + gap * (gap * self.weight * share)
-        return Moments(weight, self.mean + gap * share, squares)
+        squares = self.squares + other.squares + delta * (delta * self.weight * share)
+        return ColumnStats(weight, self.mean + delta * share, squares)
 
-    def filled(self, values: Floats, total_weight: float) -> "Moments":
-        return self.merged(Moments(np.maximum(total_weight - self.weight, 0), values, 0 * values))
+    def filled(self, values: Floats, total_weight: float) -> "ColumnStats":
+        """Return the statistics after missing entries have been imputed with `values`."""
+        missing = np.maximum(total_weight - self.weight, 0)
+        return self.merged(ColumnStats(missing, values, 0 * values))
 
     def scale(self) -> Floats:
         """Return the standard deviation, or one for a constant column."""
@@ -43,52 +46,52 @@ def _ratio(a: Floats, b: Floats) -> Floats:
     return a / np.where(b > 0, b, np.inf)
 
 
-def moments(X: Any, rows: Rows, weight: Floats) -> Moments:
-    """`weight` has an entry for each of `rows`."""
+def column_stats(X: Any, rows: Rows, weight: Floats) -> ColumnStats:
+    """Return each column's statistics over `rows`. `weight` has an entry for each such row."""
     if scipy.sparse.issparse(X):
-        return _sparse_moments(X[rows], weight)
+        return _sparse_stats(X[rows], weight)
     size = max(CHUNK_NUMBERS // X.shape[1], 16)
     parts = (slice(first, first + size) for first in range(0, len(rows), size))
-    return reduce(Moments.merged, (_dense_moments(take(X, rows[p]), weight[p]) for p in parts))
+    return reduce(ColumnStats.merged, (_dense_stats(take(X, rows[p]), weight[p]) for p in parts))
 
 
-def _dense_moments(block: Any, weight: Floats) -> Moments:
+def _dense_stats(block: Any, weight: Floats) -> ColumnStats:
     values = to_host(block).astype(np.float64)
-    gaps = np.isnan(values)
+    missing = np.isnan(values)
     total = np.full(values.shape[1], weight.sum())
-    if gaps.any():
-        total = np.einsum("i,ij", weight, ~gaps)
-        values[gaps] = 0.0
+    if missing.any():
+        total = np.einsum("i,ij", weight, ~missing)
+        values[missing] = 0.0
     mean = _ratio(np.einsum("i,ij", weight, values), total)  # BLAS would leave threads spinning.
     values -= mean
-    values[gaps] = 0.0
-    return Moments(total, mean, np.einsum("i,ij", weight, values * values))
+    values[missing] = 0.0
+    return ColumnStats(total, mean, np.einsum("i,ij", weight, values * values))
 
 
-def _sparse_moments(X: Any, weight: Floats) -> Moments:
+def _sparse_stats(X: scipy.sparse.csr_array, weight: Floats) -> ColumnStats:
     X.sum_duplicates()
     each = weight.repeat(np.diff(X.indptr))
     known = ~np.isnan(X.data)
 
-    def by_column(terms: Any) -> Floats:
+    def by_column(terms: Floats) -> Floats:
         return np.bincount(X.indices, np.where(known, terms, 0.0), X.shape[1]).astype(np.float64)
 
     stored = by_column(each)
     mean = _ratio(by_column(each * X.data), stored)
-    entries = Moments(stored, mean, by_column(each * (X.data - mean[X.indices]) ** 2))
+    entries = ColumnStats(stored, mean, by_column(each * (X.data - mean[X.indices]) ** 2))
     full = np.bincount(X.indices, minlength=X.shape[1]) == X.shape[0]
     zeros = np.where(full, 0.0, weight.sum() - np.bincount(X.indices, each, X.shape[1]))
-    return entries.merged(Moments(zeros, 0 * mean, 0 * mean))
+    return entries.merged(ColumnStats(zeros, 0 * mean, 0 * mean))
 
 
 def medians(X: Any, rows: Rows, weight: Floats) -> Floats:
-    """Return NaN for a column that has no value."""
+    """Return each column's weighted median over `rows`, or NaN if it has no value there."""
     result = np.zeros(X.shape[1])
     if scipy.sparse.issparse(X):
         X = X[rows].tocsc()
         X.sum_duplicates()
         columns = np.arange(X.shape[1]).repeat(np.diff(X.indptr))
-        # Where zeros outweigh the other values, the median is zero. A gap is on neither side.
+        # Where zeros outweigh the other values, the median is zero. NaN counts for neither.
         against_zero = weight[X.indices] * (2 - np.isnan(X.data))
         for j in np.flatnonzero(np.bincount(columns, against_zero, len(result)) >= weight.sum()):
             result[j] = _median(X[:, [j]].toarray()[:, 0], weight)
@@ -115,8 +118,9 @@ def _median(values: NDArray[Any], weight: Floats) -> float:
 
 
 def incomplete_rows(X: Any) -> NDArray[np.bool_]:
+    """Return a mask of the rows that contain NaN."""
     if not scipy.sparse.issparse(X):
         return np.concatenate([np.isnan(chunk).any(axis=1) for _, chunk in chunks(X)])
-    marks = np.zeros(X.shape[0], bool)
-    marks[X.indptr.searchsorted(np.flatnonzero(np.isnan(X.data)), "right") - 1] = True
-    return marks
+    mask = np.zeros(X.shape[0], bool)
+    mask[X.indptr.searchsorted(np.flatnonzero(np.isnan(X.data)), "right") - 1] = True
+    return mask

@@ -6,12 +6,12 @@ from importlib import import_module
 from itertools import islice, product
 from typing import Any
 
-LISTED_CHUNKS = 5  # A warning names no more than so many.
+LISTED_CHUNKS = 5  # A warning lists at most this many chunks.
 CONCURRENT_REQUESTS = 64
 
 
 def warn_of_absent_chunks(array: Any, name: str) -> None:
-    """Name the absent chunks, with their rows.
+    """Warn of the chunks that a Zarr array's store lacks, and name their rows.
 
     This is not an error, because Zarr also leaves out any chunk that holds only the fill value.
     """
@@ -38,7 +38,7 @@ def warn_of_absent_chunks(array: Any, name: str) -> None:
 
 
 async def _absent_chunks(array: Any, grid: list[int]) -> list[tuple[int, ...]]:
-    """Ask for each chunk, since a store on a web server cannot be listed."""
+    """Return the absent chunks. Each is looked up, since a web server cannot be listed."""
     import asyncio  # Zarr has imported it, and other programs need not.
 
     absent = []

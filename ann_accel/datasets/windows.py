@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from ann_accel.backends.interface import Shuffle
 from ann_accel.data.packed_rows import PackedRows
-from ann_accel.data.prefetch import ahead
+from ann_accel.data.prefetch import prefetch
 from ann_accel.data.sources import check_mapping, read
 from ann_accel.datasets.examples import Examples, joined
 from ann_accel.datasets.sampler import RUN_ROWS, Preprocess, RandomSource, RowOrder, SamplerState, Waiting, WeightRuns
@@ -142,7 +142,7 @@ class WindowSampler:
     ) -> Generator[tuple[Examples | None, Rows], None, None]:
         """Yield an epoch in whole batches, but for its last, reading ahead on a thread."""
         windows = self._whole_batches(batch_size)
-        return ahead((preprocess(examples), rows) for examples, rows in windows)
+        return prefetch((preprocess(examples), rows) for examples, rows in windows)
 
     def _whole_batches(self, size: int) -> Iterator[tuple[Examples, Rows]]:
         spare: list[Examples] = []
