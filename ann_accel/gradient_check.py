@@ -4,15 +4,16 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from sklearn.utils import check_random_state, check_scalar
 
-from ann_accel.core.cost import Batch, cost
-from ann_accel.training import passes
-from ann_accel.training.inspection import inspecting
-from ann_accel.training.problem import Parameters, Problem
+from ann_accel.core import Array, Namespace
+from ann_accel.core.objective import Batch
+from ann_accel.training.gradient import FullGradient, on_device
+from ann_accel.training.problem import Problem
+from ann_accel.training.state import HostArrays, Parameters
 
 STEP = 1e-5  # near the cube root of float64's eps, where rounding and truncation errors meet
 KINK_STEPS = (1.0, 0.1, 0.01)  # shorter steps, for where the full one would cross a kink
@@ -47,8 +48,12 @@ class GradientCheck:
         ) + (f"; {self.n_skipped} on a kink were skipped" if self.n_skipped else "")
 
 
+class Differentiable(Protocol):
+    def as_problem(self, X: Any, y: Any, weight: Any, /) -> tuple[Problem, Parameters]: ...
+
+
 def check_gradients(
-    model: Any,
+    model: Differentiable,
     X: Any,
     y: Any,
     alpha: float | None = None,
@@ -81,21 +86,30 @@ def check_gradients(
         raise TypeError(f"model must be one of ann_accel's networks, not {type(model).__name__}.")
     check_scalar(max_parameters, "max_parameters", Integral, min_val=1)
     problem, parameters = model.as_problem(X, y, sample_weight)
-    alpha = problem.alpha if alpha is None else float(alpha)
+    alpha = problem.config.alpha if alpha is None else float(alpha)
     if not (0 < step < np.inf and 0 <= alpha < np.inf):
         raise ValueError(f"{step=} must be positive, and {alpha=} must not be negative.")
     # The cap on reported log-losses would flatten the cost where the gradient is not flat.
-    problem = problem._replace(alpha=alpha, model=problem.model._replace(capped=False))
-    with passes.Objective(problem, parameters) as cost_and_gradient:
-        gradient = cost_and_gradient(parameters)[1]
-
+    problem = problem._replace(config=problem.config._replace(alpha=alpha, caps_loss=False))
     random = check_random_state(random_state)
+    return check_problem(problem, [*parameters.values()], max_parameters, step, random)
+
+
+def check_problem(
+    problem: Problem,
+    parameters: HostArrays,
+    max_parameters: int,
+    step: float,
+    random: np.random.RandomState,
+) -> GradientCheck:
+    """Check the gradient of any network. The arguments are as for `check_gradients`."""
+    with FullGradient(problem) as full_gradient:
+        gradient = full_gradient(parameters)[1]
     entries = []
     for i, array in enumerate(gradient):
         picks = random.choice(array.size, min(array.size, max_parameters), replace=False)
         entries += [(i, pick) for pick in picks.tolist()]
-    depth = sum(array.ndim == 1 for array in parameters)
-    layer = np.array([i // 2 if i < 2 * depth else i - 2 * depth for i, _ in entries])
+    layer = np.array(problem.network.layer_numbers)[[i for i, _ in entries]]
     analytic = np.array([gradient[i].flat[pick] for i, pick in entries])
     differences = _central_differences(problem, parameters, entries, step)
     checked = np.array([value is not None for value in differences])
@@ -110,38 +124,38 @@ def check_gradients(
         size = np.linalg.norm(a) + np.linalg.norm(b)
         return float(np.linalg.norm(a - b) / size) if size else 0.0
 
-    errors = tuple(error(layer == j) for j in range(depth))
+    errors = tuple(error(layer == j) for j in range(layer.max() + 1))
     counts = int(checked.sum()), int((~checked).sum())
     return GradientCheck(error(checked), errors, int(np.nanargmax(errors)), *counts)
 
 
 def _central_differences(
-    problem: Problem, parameters: Parameters, entries: list[tuple[int, int]], step: float
+    problem: Problem, parameters: HostArrays, entries: list[tuple[int, int]], step: float
 ) -> list[float | None]:
     """Differentiate by each (array, flat index), or give None where a kink is in the way."""
-    model = problem.model
+    objective, backend = problem.objective, problem.context.backend
     copies = [np.array(array, order="C") for array in parameters]
-    terms = problem.terms(problem.examples.total_mass())
-    with inspecting(problem.backend, copies, problem.examples) as (xp, weights, data, _):
+    scalars = problem.loss_scalars(problem.examples.total_weight())
+    with on_device(backend, copies, problem.examples) as (xp, weights, data):
         batch = Batch(*data)
 
-        def evaluate(i: int, index: int, shift: float) -> tuple[float, list[Any]]:
+        def evaluate(i: int, index: int, shift: float) -> tuple[float, list[Array]]:
             """Return the cost, and the side of the kink that each unit is on."""
             flat = xp.reshape(weights[i], (-1,))
             old = float(parameters[i].flat[index])
             flat[index] = old + shift
-            value, _, seen = cost(xp, model, weights, batch, terms)
+            value, _, forward = objective.cost(xp, weights, batch, scalars)
             flat[index] = old
-            sides = [z > 0.0 for z in seen.sums[:-1] if model.wiring.activation.kinked]
-            if model.loss.piece:
-                sides.append(model.loss.piece(seen.sums[-1] - batch.y, problem.setting))
+            sides = [z > 0.0 for z in problem.network.kinks(forward)]
+            if kink_side := objective.loss.kink_side:
+                sides.append(kink_side(forward.logits - batch.y, scalars.setting))
             return float(value), sides
 
         return [_difference(xp, evaluate, entry, step) for entry in entries]
 
 
 def _difference(
-    xp: Any, evaluate: Callable[..., Any], entry: tuple[int, int], step: float
+    xp: Namespace, evaluate: Callable[..., Any], entry: tuple[int, int], step: float
 ) -> float | None:
     for shift in (step * factor for factor in KINK_STEPS):
         above, sides = evaluate(*entry, shift)

@@ -12,29 +12,41 @@ from sklearn.utils import check_random_state, check_scalar
 
 from ann_accel import backends
 from ann_accel.core.activations import ACTIVATIONS, OUTPUTS
-from ann_accel.core.cost import Model
-from ann_accel.core.layers import dense_layers
+from ann_accel.core.architecture import Architecture
+from ann_accel.core.layers import Dense
 from ann_accel.core.losses import LOSSES
-from ann_accel.core.multilayer import Multilayer
-from ann_accel.core.steps import Predict
+from ann_accel.core.optimizers import SGD
+from ann_accel.core.readouts import Readout
+from ann_accel.core.schedules import Schedule
+from ann_accel.core.sequential import Sequential, multilayer
 from ann_accel.data.matrices import as_matrix, for_precision, refuse_masked
 from ann_accel.data.resident import all_to_host, host_array, to_host
 from ann_accel.data.targets import as_weights, check_weights
-from ann_accel.training import lbfgs, passes
-from ann_accel.training.descent import Descent
-from ann_accel.training.epochs import Settings, Watcher
-from ann_accel.training.examples import Examples
-from ann_accel.training.inspection import inspecting
-from ann_accel.training.order import RowOrder
-from ann_accel.training.payoff import TRAINING
-from ann_accel.training.placement import placed
-from ann_accel.training.problem import Parameters, Problem, initial_parameters
-from ann_accel.training.record import Record
-from ann_accel.training.rules import Momentum, Rule, Schedule
-from ann_accel.training.split import Split
+from ann_accel.datasets.columns import Columns
+from ann_accel.datasets.dataset import ArrayDataset
+from ann_accel.datasets.examples import Examples
+from ann_accel.datasets.reader import Reader
+from ann_accel.training.config import TrainConfig
+from ann_accel.training.context import Context
+from ann_accel.training.fit import train
+from ann_accel.training.gradient import FullGradient, on_device
+from ann_accel.training.predictor import FittedNetwork, Predictor
+from ann_accel.training.problem import Problem
+from ann_accel.training.state import HostArrays, Parameters, TrainState, initial_parameters
 
 _FLOAT64 = np.dtype(np.float64)
 EVALUATIONS_PER_ITERATION = 25  # more than a line search can use, so that max_iter decides
+
+
+class _InputUnits(Columns):
+    """A `Network` knows how many columns it takes, and nothing of their names."""
+
+    def check(self, given: Any, width: int) -> None:
+        if width != self.count:
+            raise ValueError(
+                f"X has {width} columns, but the network takes {self.count}. "
+                "It adds the bias unit itself."
+            )
 
 
 class Network:
@@ -79,20 +91,21 @@ class Network:
         self.activation, self.loss = activation, loss
         self.backend, self.jit, self.n_threads = backend, jit, n_threads
         self.costs: list[float] = []
-        model = self._model()
+        self._check_names()
         self._backend()  # A backend that cannot run is refused now.
         layers = all_to_host(layers)
         if all(np.isscalar(size) for size in layers):
             if len(layers) < 2 or not all(isinstance(n, Integral) and int(n) > 0 for n in layers):
                 raise ValueError(f"layers needs two or more whole, positive sizes, not {layers}.")
-            sizes = [int(size) for size in layers]
-            random = check_random_state(random_state)
-            drawn = initial_parameters(sizes, model.wiring, random, _FLOAT64, "layers")
-            self.thetas = _thetas(drawn)
+            network, random = (
+                self._network(list(map(int, layers))),
+                check_random_state(random_state),
+            )
+            self.thetas = _thetas(network, initial_parameters(network, random, _FLOAT64, "layers"))
         else:
             self.thetas = list(layers)
-            self.thetas = _thetas(self._parameters())
-        if model.loss.output == "softmax" and self.sizes[-1] == 1:
+            self.thetas = _thetas(*self._fitted())
+        if LOSSES[loss].output == "softmax" and self.sizes[-1] == 1:
             raise ValueError('A softmax over one output is always 1. Use loss="one_vs_all".')
 
     def __repr__(self) -> str:
@@ -105,28 +118,26 @@ class Network:
 
     def forward(self, X: Any) -> NDArray[np.float64]:
         """Return the outputs, with a row for each row of X."""
-        function = Predict(self._model().wiring, self._output_function())
-        examples = Examples(self._inputs(X))
-        return passes.predict(self._backend(), function, self._parameters(), examples)
+        predictor = Predictor([FittedNetwork(*self._fitted())], self._backend())
+        return predictor.predict(self._output_function(), self._inputs(X))
 
     def activations(self, X: Any) -> list[NDArray[np.float64]]:
         """Return every layer's activations, from X itself to the outputs, without bias units."""
-        X = self._inputs(X)
-        loaded = inspecting(self._backend(), self._parameters(), Examples(X))
-        with loaded as (xp, weights, data, download):
-            seen = self._model().wiring.forward(xp, weights, *data)
-            outputs = self._output_function()(xp, seen.sums[-1])
-            return [to_host(X).astype(_FLOAT64), *map(download, [*seen.inputs[1:], outputs])]
+        (network, parameters), inputs, backend = self._fitted(), self._inputs(X), self._backend()
+        with on_device(backend, [*parameters.values()], inputs) as (xp, weights, (X,)):
+            logits, hidden, _ = network.forward(xp, weights, X)
+            later = map(backend.library.download, [*hidden, self._output_function()(xp, logits)])
+            return [to_host(inputs.X).astype(_FLOAT64), *later]
 
     def deltas(self, X: Any, Y: Any) -> list[NDArray[np.float64]]:
         """Return dcost/dz of each row's own cost, for every layer after the inputs."""
-        problem, parameters = self.as_problem(X, Y)
-        wiring = Multilayer(problem.model.wiring.activation)
-        loaded = inspecting(problem.backend, parameters, problem.examples)
-        with loaded as (xp, weights, (X, Y), download):
-            seen = wiring.forward(xp, weights, X)
-            _, delta = problem.model.loss.evaluate(xp, seen.sums[-1], Y, problem.setting)
-            return [download(delta) for delta in wiring.deltas(xp, weights, seen, delta)]
+        (_, examples, _, config, context), parameters = self.as_problem(X, Y)
+        network, download = self._network(self.sizes), context.backend.library.download
+        with on_device(context.backend, [*parameters.values()], examples) as (xp, weights, (X, Y)):
+            forward = network.forward(xp, weights, X)
+            _, delta = config.loss.evaluate(xp, forward.logits, Y, config.loss_setting)
+            pairs = zip(network.layers, network.errors(xp, weights, forward, delta), strict=True)
+            return [download(error) for layer, error in pairs if isinstance(layer, Dense)]
 
     def cost(self, X: Any, Y: Any, alpha: float = 0.0) -> float:
         """Return the mean cost of the m rows, plus alpha / 2m times the squared weights."""
@@ -134,7 +145,7 @@ class Network:
 
     def gradient(self, X: Any, Y: Any, alpha: float = 0.0) -> list[NDArray[np.float64]]:
         """Return the gradient of `cost` by back-propagation, shaped like `thetas`."""
-        return _thetas(self._evaluate(X, Y, alpha)[1])
+        return self._evaluate(X, Y, alpha)[1]
 
     def fit(
         self,
@@ -156,84 +167,87 @@ class Network:
         check_scalar(max_iter, "max_iter", Integral, min_val=1)
         if not (0 < learning_rate < np.inf and tol >= 0):
             raise ValueError(f"{learning_rate=} must be positive, and {tol=} must not be negative.")
-        problem, parameters = self.as_problem(X, Y, alpha=alpha)
-        work = problem.examples.n_rows, problem.examples.n_rows, max_iter
-        backend = placed(problem.backend, TRAINING, parameters, problem.examples, *work)
-        problem, record = problem._replace(backend=backend), Record(parameters)
-        if solver == "lbfgs":
-            max_fun = EVALUATIONS_PER_ITERATION * max_iter
-            lbfgs.minimize(problem, record, max_iter, max_fun, tol, Watcher())
-        elif solver == "gd":
-            rule = Rule(Momentum(), Schedule(learning_rate), problem.examples.n_rows)
-            order = RowOrder(Split(rule.batch_size), check_random_state(None))
-            Descent(problem, rule, Settings(max_iter), order, record, Watcher()).run()
-        else:
+        if solver not in ("lbfgs", "gd"):
             raise ValueError(f'solver must be "lbfgs" or "gd", not {solver!r}.')
-        self.thetas, self.costs = _thetas(record.parameters), record.losses
-        if solver == "lbfgs" and record.warning:
-            warnings.warn(record.warning, ConvergenceWarning, stacklevel=2)
+        (network, examples, _, config, context), parameters = self.as_problem(X, Y, alpha=alpha)
+        config = config._replace(
+            optimizer=SGD if solver == "gd" else None,
+            schedule=Schedule(learning_rate),
+            batch_size=examples.n_rows,
+            max_iter=max_iter,
+            max_fun=EVALUATIONS_PER_ITERATION * max_iter,
+            tol=tol,
+            advice="Scale the data." + " Otherwise, lower learning_rate." * (solver == "gd"),
+        )
+        state = TrainState(check_random_state(None), parameters)  # Nothing is drawn.
+        train(network, ArrayDataset(examples), config, state, context)
+        self.thetas, self.costs = _thetas(network, state.parameters), state.history.losses
+        if solver == "lbfgs" and state.history.warning:
+            warnings.warn(state.history.warning, ConvergenceWarning, stacklevel=2)
         return self
 
     def as_problem(
         self, X: Any, Y: Any, sample_weight: Any = None, alpha: float = 0.0
     ) -> tuple[Problem, Parameters]:
-        """Return the cost on X and Y as `training` takes it, and the weights."""
-        model = self._model()
-        parameters = self._parameters()
-        X = self._inputs(X)
-        if model.wiring.activation.slope is None:
+        """Return the cost on X and Y as the trainer takes it, and the weights."""
+        (network, parameters), X, loss = self._fitted(), self._inputs(X).X, LOSSES[self.loss]
+        if ACTIVATIONS[self.activation].slope is None:
             raise ValueError(f'activation="{self.activation}" is forward only: it has no gradient.')
         if not 0 <= alpha < np.inf:
             raise ValueError(f"alpha must be finite and not negative, not {alpha}.")
-        Y = _targets(Y, (X.shape[0], self.sizes[-1]), model.loss.output)
+        Y = _targets(Y, (X.shape[0], self.sizes[-1]), loss.output)
         examples = Examples(X, Y, as_weights(sample_weight, len(Y)))
         check_weights(examples.weight)
-        setting = model.loss.setting[1] if model.loss.setting else 0.0
-        return Problem(model, examples, self._backend(), float(alpha), setting), parameters
+        setting = loss.setting[1] if loss.setting else 0.0
+        config = TrainConfig(loss, setting, alpha=float(alpha), dtype=_FLOAT64)
+        return Problem(network, examples, _FLOAT64, config, Context(self._backend())), parameters
 
-    def _evaluate(self, X: Any, Y: Any, alpha: float) -> tuple[float, Parameters]:
+    def _evaluate(self, X: Any, Y: Any, alpha: float) -> tuple[float, HostArrays]:
         problem, parameters = self.as_problem(X, Y, alpha=alpha)
-        with passes.Objective(problem, parameters) as cost_and_gradient:
-            return cost_and_gradient(parameters)
+        with FullGradient(problem) as full_gradient:
+            cost, gradient = full_gradient([*parameters.values()])
+        return cost, _thetas(problem.network, dict(zip(parameters, gradient, strict=True)))
 
     def _backend(self) -> backends.Backend:
         return backends.select(self.backend, self.jit, self.n_threads, starts_on_cpu=True)
 
-    def _model(self) -> Model:
+    def _check_names(self) -> None:
         for name, table in (("activation", ACTIVATIONS), ("loss", LOSSES)):
             if getattr(self, name) not in table:
                 raise ValueError(
                     f"{name} must be one of {list(table)}, not {getattr(self, name)!r}."
                 )
-        return Model(Multilayer(ACTIVATIONS[self.activation]), LOSSES[self.loss])
 
-    def _output_function(self) -> Any:
-        model = self._model()
-        activation = model.wiring.activation
-        return OUTPUTS[model.loss.output].function if activation.slope else activation.function
+    def _network(self, sizes: list[int]) -> Sequential:
+        self._check_names()
+        return multilayer(tuple(sizes), ACTIVATIONS[self.activation])
 
-    def _inputs(self, X: Any) -> Any:
-        resident = type(X) is not np.ndarray and self._backend().name == "cuda"
-        X = for_precision(as_matrix(X, resident=resident), _FLOAT64)
-        if X.shape[1] != self.sizes[0]:
-            raise ValueError(
-                f"X has {X.shape[1]} columns, but the network takes {self.sizes[0]}. "
-                "It adds the bias unit itself."
-            )
-        return X
+    def _output_function(self) -> Readout:
+        activation = ACTIVATIONS[self.activation]
+        return (
+            OUTPUTS[LOSSES[self.loss].output].function if activation.slope else activation.function
+        )
 
-    def _parameters(self) -> Parameters:
-        parameters: Parameters = []
+    def _inputs(self, X: Any) -> Examples:
+        inputs = Reader(self._backend(), _InputUnits("Network", count=self.sizes[0])).inputs(X)
+        return Examples(for_precision(inputs.X, _FLOAT64))
+
+    def _fitted(self) -> tuple[Sequential, Parameters]:
+        """Return the network that the thetas make as they stand, for users may have edited them."""
+        weights: HostArrays = []
+        biases: HostArrays = []
         for j, entry in enumerate(self.thetas):
             theta = np.asarray(as_matrix(entry, f"thetas[{j}]"), _FLOAT64)
-            columns = len(parameters[-1]) + 1 if parameters else max(2, theta.shape[1])
+            columns = len(biases[-1]) + 1 if biases else max(2, theta.shape[1])
             if theta.shape[1] != columns:
                 raise ValueError(
                     f"thetas[{j}] has {theta.shape[1]} columns, but needs {columns}: "
                     "one for the bias and one for each unit of the layer before."
                 )
-            parameters += [theta[:, 1:].T, theta[:, 0]]
-        return parameters
+            weights.append(theta[:, 1:].T)
+            biases.append(theta[:, 0])
+        network = self._network([len(weights[0]), *map(len, biases)])
+        return network, network.ungrouped({"weights": weights, "bias": biases}) or {}
 
 
 def _targets(Y: Any, shape: tuple[int, int], output: str) -> NDArray[Any]:
@@ -250,5 +264,7 @@ def _targets(Y: Any, shape: tuple[int, int], output: str) -> NDArray[Any]:
     return Y
 
 
-def _thetas(parameters: Parameters) -> list[NDArray[np.float64]]:
-    return [np.column_stack([layer.bias, layer.weights.T]) for layer in dense_layers(parameters)]
+def _thetas(network: Architecture, parameters: Parameters) -> HostArrays:
+    groups = network.grouped(parameters)
+    pairs = zip(groups["bias"], groups["weights"], strict=True)
+    return [np.column_stack([bias, weights.T]) for bias, weights in pairs]

@@ -94,7 +94,9 @@ class Backend(NamedTuple):
 
         return shuffle
 
-    def per_sample_loader(self, compiled: bool) -> Callable[[per_sample.PerSampleJob], AbstractContextManager[Any]]:
+    def per_sample_loader(
+        self, compiled: bool
+    ) -> Callable[[per_sample.PerSampleJob], AbstractContextManager[Any]]:
         if not compiled:
             return partial(per_sample.load, self.library, per_sample.EagerRunner)
         with IMPORT_LOCK:

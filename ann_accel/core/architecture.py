@@ -24,10 +24,8 @@ class Architecture:
     parameters : dict of Parameter
         By full name. "1.bias" is the bias of the second module that has parameters. The methods
         take and return arrays in this order, which is also the order of the random draws.
-    layer_numbers : dict of int
-        The number that starts each full name.
-    shapes, decays : tuple
-        Those of each parameter.
+    shapes, decays, layer_numbers : sequence
+        Those of each parameter. A layer's number starts its parameters' full names.
     size : int
         The number of entries in all the parameters.
     widths : list of int
@@ -43,7 +41,7 @@ class Architecture:
         # Recurrent weights come last, so that a seed gives the other layers those of an MLP.
         listed.sort(key=lambda entry: entry[2].is_recurrent)
         self.parameters = {f"{n}.{each.name}": each for _, n, each in listed}
-        self.layer_numbers = {f"{n}.{each.name}": n for _, n, each in listed}
+        self.layer_numbers = [n for _, n, _ in listed]
         self.shapes = tuple(each.shape for _, _, each in listed)
         self.decays = tuple(each.decays for _, _, each in listed)
         self.size = sum(map(math.prod, self.shapes))

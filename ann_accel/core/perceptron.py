@@ -6,7 +6,7 @@ are therefore kept as w = scale * v, so that an L2 penalty changes one number in
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ann_accel.core import Array, Arrays, Namespace, Scalar
 
@@ -40,7 +40,9 @@ def norms(xp: Namespace, v: Array) -> tuple[Array, Array]:
     return xp.sum(v * v, axis=1, keepdims=True), xp.sum(xp.abs(v), axis=1, keepdims=True)
 
 
-def truncated(xp: Namespace, v: Array, paid: Array, owed: Scalar, scale: Scalar) -> tuple[Array, Array]:
+def truncated(
+    xp: Namespace, v: Array, paid: Array, owed: Scalar, scale: Scalar
+) -> tuple[Array, Array]:
     """Tsuruoka, Tsujii and Ananiadou's cumulative L1 penalty, which never crosses zero."""
     down = xp.maximum(v - (owed + paid) * (1.0 / scale), 0.0)
     up = xp.minimum(v + (owed - paid) * (1.0 / scale), 0.0)

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from ann_accel.core import Array, Namespace
 from ann_accel.core.activations import log_logistic, logistic, softmax_terms, step
 
-
 # A function that turns the logits into what a prediction returns.
 Readout = Callable[[Namespace, Array], Array]
 

@@ -91,7 +91,7 @@ class Recurrent(Architecture):
         *caches, top, inputs, _, _ = forward.caches
         fed_deltas, *deltas = self._deltas(xp, named, forward, delta)
         each = zip(self.cells, named, inputs, caches, deltas, strict=False)
-        gradients = [cell.gradient(xp, *arguments) for cell, *arguments in each]
+        gradients = [cell.gradient(xp, p, x, cache, own) for cell, p, x, cache, own in each]
         head = self.head.gradient(xp, named[-1], top, delta)
         for fed_delta in fed_deltas:  # The output layer has a second use.
             second = self.head.gradient(xp, named[-1], caches[-1][:1], fed_delta)
@@ -108,13 +108,15 @@ class Recurrent(Architecture):
             """`later` is the cost's derivative by each value that this step carried forward."""
             from_targets, dropped, fed, *caches = now
             from_above = list(from_targets)
-            fed_deltas = [self.fed_back.backward(xp, *fed, later[-1])] if self.fed_back else []
+            fed_deltas = [self.fed_back.backward(xp, fed[0], later[-1])] if self.fed_back else []
             from_above += [self.head.backward(xp, named[-1], (), d) for d in fed_deltas]
             deltas: list[Arrays] = []
             earlier: list[Array] = []
             for j, cell in reversed(list(enumerate(self.cells))):
                 output, *others = later[self._states[j]]
-                own, back = cell.backward(xp, named[j], caches[j], [sum(from_above, output), *others])
+                own, back = cell.backward(
+                    xp, named[j], caches[j], [sum(from_above, output), *others]
+                )
                 deltas.insert(0, own)
                 earlier[:0] = back
                 if j:
@@ -145,4 +147,6 @@ def recurrent(
         cell(fan_in, units, sizes[-1] if fed_back else units, activation)
         for fan_in, units in pairwise(sizes[:-1])
     ]
-    return Recurrent(cells, Dense(sizes[-2], sizes[-1], activation.gain), fed_back, stepwise, dropout)
+    return Recurrent(
+        cells, Dense(sizes[-2], sizes[-1], activation.gain), fed_back, stepwise, dropout
+    )

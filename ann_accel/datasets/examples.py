@@ -112,7 +112,7 @@ class Examples(NamedTuple):
     def complete_rows(self, inputs_too: bool) -> Rows:
         """Return the rows that lack no target, and if asked, no input."""
 
-        def by_row(marks: NDArray[np.bool_], stepwise: bool) -> NDArray[np.bool_]:
+        def by_row(marks: Any, stepwise: bool) -> NDArray[np.bool_]:
             bounds = self.bounds if stepwise else None
             return marks if bounds is None else np.logical_or.reduceat(marks, bounds[:-1])
 

@@ -71,15 +71,17 @@ def load_dataset(
         raise ValueError(f'Every row lacks a value{remark}. Use missing="mean".')
     if dataset.n_rows and is_given(validation):
         dataset.validation = _validation_set(validation, reader, dataset, options)
-    if reader.backend.may_move and isinstance(dataset, ArrayDataset):
-        if isinstance(data[0], np.ndarray):
-            dataset.stream_to = lambda gpu: load_dataset(
-                data, replace(reader, backend=gpu), encoder, options, validation
-            )
+    may_stream_later = reader.backend.may_move and isinstance(data[0], np.ndarray)
+    if may_stream_later and isinstance(dataset, ArrayDataset):
+        dataset.stream_to = lambda gpu: load_dataset(
+            data, replace(reader, backend=gpu), encoder, options, validation
+        )
     return dataset
 
 
-def _read(data: Data, reader: Reader, encoder: Encoder, options: LoadOptions) -> tuple[Dataset, str]:
+def _read(
+    data: Data, reader: Reader, encoder: Encoder, options: LoadOptions
+) -> tuple[Dataset, str]:
     """Return the dataset, and words on what missing="drop" has cost besides rows."""
     source, budget = reader.source(data)
     if source is None:

@@ -65,12 +65,13 @@ class Preprocessor(NamedTuple):
 
     def examples(self, examples: Examples, dtype: np.dtype[Any]) -> Examples:
         """Return X, the encoded targets and their weights as steps of this dtype take them."""
-        X, y, weight, *others = self.inputs(examples, dtype)
+        X, y, weight, bounds, stepwise, transform, _ = self.inputs(examples, dtype)
         if self.class_weights is not None:
             weight = self.class_weights[y] if weight is None else self.class_weights[y] * weight
         if weight is not None:
             weight = for_precision(weight, dtype, "sample_weight")
-        return Examples(X, for_precision(self.scale_targets(y), dtype, "y"), weight, *others)
+        y = for_precision(self.scale_targets(y), dtype, "y")
+        return Examples(X, y, weight, bounds, stepwise, transform)
 
     def scale_targets(self, y: NDArray[Any]) -> NDArray[Any]:
         return y if self.target_scale is None else (y - self.target_mean) / self.target_scale
@@ -133,8 +134,8 @@ class PreprocessorFit:
         """Add the rows to those seen before. Return None if the statistics stay as they are."""
         rows, name = self._rows, "running_inputs" if of_inputs else "running_targets"
         if self._is_first:
-            return RunningStats.first(*rows.column_stats(of_inputs), rows.count, self._is_partial)
-        if not (rows.count and (stored := getattr(self.preprocessor, name))):
+            return RunningStats.first(*rows.column_stats(of_inputs), rows.n_rows, self._is_partial)
+        if not (rows.n_rows and (stored := getattr(self.preprocessor, name))):
             return None
         earlier, few = RunningStats._make(stored), rows.few_rows(of_inputs)
         if few and (later := earlier.deferring(*few)):

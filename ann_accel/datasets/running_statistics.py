@@ -83,7 +83,9 @@ class RunningStats(NamedTuple):
         running = RunningStats(*merged, total, self.is_stream, self.follows, _usual(merged), is_far)
         return running, bool((is_far & self.was_far).any())
 
-    def revised(self, old: tuple[Any, Any], new: tuple[Any, Any]) -> tuple["RunningStats", Any, Any]:
+    def revised(
+        self, old: tuple[Any, Any], new: tuple[Any, Any]
+    ) -> tuple["RunningStats", Any, Any]:
         """Choose each column's centre and scale, from those in use and those of all the rows."""
         shift, stretch = (new[0] - old[0]) / old[1], new[1] / old[1]
         follows = self.follows | (self.is_stream & (np.hypot(shift, stretch) > UNFAIR_SPREAD))

@@ -25,7 +25,7 @@ class TrainingRows(NamedTuple):
     dataset: Dataset
     sampler: Sampler | None = None  # None: all of the dataset's rows
     group: ProcessGroup = SINGLE_PROCESS
-    count: int = 0  # over all ranks; zero if they are only evaluated, and not trained on
+    n_rows: int = 0  # over all ranks; zero if they are only evaluated, and not trained on
 
     def _weighted(self, of_inputs: bool) -> Iterator[tuple[Any, Rows, NDArray[np.float64]]]:
         """Yield this rank's X or y in chunks, with the rows that count and their weights."""
@@ -48,16 +48,18 @@ class TrainingRows(NamedTuple):
 
     def few_rows(self, of_inputs: bool) -> tuple[NDArray[Any], NDArray[Any] | None] | None:
         """Return X or y and a column of weights, if the call is small, dense and on this host."""
-        if self.count > FEW_ROWS or self.dataset.median_share is not None:
+        if self.n_rows > FEW_ROWS or self.dataset.median_share is not None:
             return None
         examples = self.dataset.examples
         values = examples.X if of_inputs else examples.y
-        is_plain = isinstance(values, np.ndarray) and len(values) == self.count
+        is_plain = isinstance(values, np.ndarray) and len(values) == self.n_rows
         return (values, examples.weight) if is_plain else None
 
     def column_stats(self, of_inputs: bool) -> _Weighted:
         """Return the statistics of each column of X or y, and the rows' total weight."""
-        own = ((statistics.column_stats(*each), each[2].sum()) for each in self._weighted(of_inputs))
+        own = (
+            (statistics.column_stats(*each), each[2].sum()) for each in self._weighted(of_inputs)
+        )
         merged = reduce(_merged, self.group.all_gather(reduce(_merged, own, None)))
         if not merged:
             raise ValueError("sample_weight is zero for every row that is left to train on.")

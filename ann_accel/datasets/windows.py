@@ -19,7 +19,15 @@ from ann_accel.data.packed_rows import PackedRows
 from ann_accel.data.prefetch import prefetch
 from ann_accel.data.sources import check_mapping, read
 from ann_accel.datasets.examples import Examples, joined
-from ann_accel.datasets.sampler import RUN_ROWS, Preprocess, RandomSource, RowOrder, SamplerState, Waiting, WeightRuns
+from ann_accel.datasets.sampler import (
+    RUN_ROWS,
+    Preprocess,
+    RandomSource,
+    RowOrder,
+    SamplerState,
+    Waiting,
+    WeightRuns,
+)
 from ann_accel.datasets.split import Rows, Split, held_out_count
 
 # The budget holds two windows, the rows that are held out, and what is passing through.
@@ -147,7 +155,11 @@ class WindowSampler:
     def _whole_batches(self, size: int) -> Iterator[tuple[Examples, Rows]]:
         spare: list[Examples] = []
         buffers = self._buffers
-        reader = self._shuffled_windows if self._is_shuffled else partial(self._consecutive_windows, size)
+        reader = (
+            self._shuffled_windows
+            if self._is_shuffled
+            else partial(self._consecutive_windows, size)
+        )
         for examples, rows in reader(lambda: buffers[0]):
             whole = len(rows) // size * size
             if whole < len(rows):
@@ -164,7 +176,9 @@ class WindowSampler:
             examples = joined(spare)
             yield examples, np.arange(examples.n_rows)
 
-    def _shuffled_windows(self, free: Callable[[], NDArray[Any]]) -> Iterator[tuple[Examples, Rows]]:
+    def _shuffled_windows(
+        self, free: Callable[[], NDArray[Any]]
+    ) -> Iterator[tuple[Examples, Rows]]:
         draws, n_rows = self._runs.training, len(self._store.labels)
         random = np.random.Generator(np.random.SFC64(zlib.crc32(draws.data)))
         runs = draws.reshape(self._strata, -1).argsort(axis=1)

@@ -60,11 +60,13 @@ def of_data(reader: Reader, dataset: Dataset) -> Attributes:
 def to_preprocessor(attributes: Attributes, fills: bool) -> Preprocessor:
     """Return a fitted model's preprocessor. Unless it `fills`, it refuses missing values."""
     fill_values, *others, standardizes = map(attributes.get, PREPROCESSOR)
-    return Preprocessor._make((fill_values if fills else None, *others, bool(standardizes), None, None))
+    return Preprocessor._make(
+        (fill_values if fills else None, *others, bool(standardizes), None, None)
+    )
 
 
 def to_parameter_groups(attributes: Attributes) -> dict[str, HostArrays]:
-    """Return the arrays under each parameter's name. Users may have put lists or GPU arrays there."""
+    """Return the arrays under each parameter's name. Users may have set lists or GPU arrays."""
     return {
         name: [a if type(a) is np.ndarray else np.asarray(to_host(a)) for a in attributes[listed]]
         for name, listed in PARAMETERS.items()
@@ -96,7 +98,10 @@ def of_history(earlier: Attributes, state: TrainState, config: TrainConfig) -> A
         found["validation_loss_curve_"] = held_out + history.validation_losses
     best = earlier.get("best_loss_") if config.is_partial else None
     lowest = min([math.inf if best is None else best, *losses])
-    found["loss_curve_"], found["best_loss_"] = curve + losses, None if config.early_stopping else lowest
+    found["loss_curve_"], found["best_loss_"] = (
+        curve + losses,
+        None if config.early_stopping else lowest,
+    )
     return found | {"validation_scores_": scores, "best_validation_score_": best_score}
 
 

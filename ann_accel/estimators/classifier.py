@@ -14,7 +14,11 @@ from ann_accel.data.metrics import accuracy
 from ann_accel.data.resident import to_host
 from ann_accel.datasets.encoders import CLASSIFIER_LOSSES, ClassEncoder, RegressionEncoder
 from ann_accel.estimators.multilayer import MultilayerEstimator
-from ann_accel.estimators.network_estimator import FitArguments, NetworkEstimator, has_stochastic_solver
+from ann_accel.estimators.network_estimator import (
+    FitArguments,
+    NetworkEstimator,
+    has_stochastic_solver,
+)
 from ann_accel.estimators.parameters import CONSTRAINTS, documented
 from ann_accel.estimators.saving import saveable
 from ann_accel.estimators.sklearn_compat import StrOptions

@@ -49,7 +49,9 @@ def _shared_parameters(source: BaseEstimator, theirs: BaseEstimator) -> dict[str
     return {name: getattr(source, name) for name in theirs.get_params() if name in names}
 
 
-def _refuse_unknown_settings(model: BaseEstimator, defaults: dict[str, Any], known: dict[str, Any]) -> None:
+def _refuse_unknown_settings(
+    model: BaseEstimator, defaults: dict[str, Any], known: dict[str, Any]
+) -> None:
     for name, default in defaults.items():
         value = getattr(model, name, default)
         if not (name in known or repr(value) == repr(default) or np.array_equal(value, default)):
@@ -83,7 +85,7 @@ class MultilayerEstimator(NetworkEstimator):
         _refuse_unknown_settings(model, theirs().get_params(deep=False), parameters)
         ours = cls(**parameters)
         _copy_fitted(model, ours)
-        vars(ours).update(sklearn_compat.label_attributes(model))
+        ours.__dict__.update(sklearn_compat.label_attributes(model))
         return ours
 
     def to_sklearn(self) -> BaseEstimator:
@@ -111,7 +113,7 @@ class MultilayerEstimator(NetworkEstimator):
                 f'probabilities of loss="{self.loss}".'
             )
         sklearn_compat.complete_mlp(theirs, encoder)
-        _fold_scaling(attributes.to_preprocessor(vars(self), fills=False), theirs)
+        _fold_scaling(attributes.to_preprocessor(self.__dict__, fills=False), theirs)
         if not self._fills():
             return theirs
         imputer = SimpleImputer().fit(self.fill_values_[None])

@@ -136,7 +136,9 @@ class NetworkEstimator(CallbackSupportMixin, NetworkParameters, metaclass=ABCMet
         before = self._copy()  # Another thread may call `set_params` at any time.
         with process_group(call.comm) as group:
             model = before._starting_point(call, group)
-            with FitProgress(self, model, call.data, call.validation, call.is_partial, group) as log:
+            with FitProgress(
+                self, model, call.data, call.validation, call.is_partial, group
+            ) as log:
                 context = Context(model._fit_backend(call, group), log, log.deadline, None, group)
                 dataset = model._load_dataset(call, context)
                 if not dataset.n_rows:  # All were dropped, and only their count is new.
@@ -180,7 +182,7 @@ class NetworkEstimator(CallbackSupportMixin, NetworkParameters, metaclass=ABCMet
             having = {f"having {name}": value is not None for name, value in given}
             group.check_equal(kind | self._settings_text(_OWN_TO_A_RANK) | having)
             if not is_new:
-                own = {name: each for name, each in vars(self).items() if is_fitted_attribute(name)}
+                own = {name: each for name, each in self.__dict__.items() if is_fitted_attribute(name)}
                 return self._copy(group.broadcast(own))
         return self._copy(without=attributes.LEARNED if is_new else ())
 
@@ -197,7 +199,7 @@ class NetworkEstimator(CallbackSupportMixin, NetworkParameters, metaclass=ABCMet
         may_be_empty = call.is_partial and not is_new
         options = LoadOptions(batch_size, call.checkpoint is not None, may_be_empty, context.group)
         dataset = load_dataset(call.data, reader, self._encoder(call), options, call.validation)
-        vars(self).update(attributes.of_data(reader, dataset))
+        self.__dict__.update(attributes.of_data(reader, dataset))
         if dataset.n_rows:
             self.out_activation_ = dataset.encoder.loss.output
         return dataset
@@ -231,7 +233,10 @@ class NetworkEstimator(CallbackSupportMixin, NetworkParameters, metaclass=ABCMet
             fitted = [member._fitted_network() for member in members if is_fitted]
             start = [array for each in fitted for array in each.parameters.values()]
             seeds, token = shared.ensemble_seeds(seeds, dataset, start)
-        settings = self.get_params(False) | {"n_ensemble": 1, "out_activation_": self.out_activation_}
+        settings = self.get_params(False) | {
+            "n_ensemble": 1,
+            "out_activation_": self.out_activation_,
+        }
         pairs = []
         for number, own_log in enumerate(log.for_members(config.max_iter)):
             member = members[number]._copy(settings | {"random_state": seeds[number]})
@@ -281,7 +286,7 @@ class NetworkEstimator(CallbackSupportMixin, NetworkParameters, metaclass=ABCMet
         self, network: Architecture, config: TrainConfig, state: TrainState, parameters: Parameters
     ) -> Self:
         found = attributes.of_network(network, parameters, state)
-        return self._copy(found | attributes.of_history(vars(self), state, config))
+        return self._copy(found | attributes.of_history(self.__dict__, state, config))
 
     def _trained(self, network: Architecture, task: Task) -> Self:
         """Return a copy with all the fitted attributes that a task's training has given."""
@@ -323,16 +328,22 @@ class NetworkEstimator(CallbackSupportMixin, NetworkParameters, metaclass=ABCMet
         _, parameters, preprocessor = self._fitted_network(like=network)
         state = TrainState(self._generator(), parameters, preprocessor=preprocessor)
         config, dtype = self._config(dataset.encoder.loss, False), np.dtype(np.float64)
-        problem = make_problem(network, TrainingRows(dataset), config, state, Context(backend), dtype)
+        problem = make_problem(
+            network, TrainingRows(dataset), config, state, Context(backend), dtype
+        )
         return problem, {name: np.asarray(array, dtype) for name, array in parameters.items()}
 
     def _predict(
-        self, X: Any, readout: Readout, finish: Callable[[Any], Any] = lambda a: a, log: bool = False
+        self,
+        X: Any,
+        readout: Readout,
+        finish: Callable[[Any], Any] = lambda a: a,
+        log: bool = False,
     ) -> Any:
         """Return `finish` of the members' mean output for X. With `log`, it is a logarithm."""
         backend = self._backend(X)
         predict = Predictor([each._fitted_network() for each in self._members()], backend).predict
-        return self._reader(backend).map(X, lambda *given: finish(predict(readout, *given, log)))
+        return self._reader(backend).map(X, lambda inputs, on_gpu: finish(predict(readout, inputs, on_gpu, log)))
 
     def _comparisons(self, X: Any, y: Any, sample_weight: Any) -> Iterator[Data]:
         self._check_fitted()

@@ -209,10 +209,13 @@ class Perceptron(ClassifierMixin, BaseModel):
         alpha = float(self.alpha) if self.penalty else 0.0
         l1 = {"l2": 0.0, "l1": 1.0}.get(self.penalty or "", float(self.l1_ratio))
         rule = PerceptronRule(float(self.eta0), self.fit_intercept, (1 - l1) * alpha, l1 * alpha)
-        context, random = Context(reader.backend, ProgressLog(self.verbose > 0)), self._random_source()
+        context, random = (
+            Context(reader.backend, ProgressLog(self.verbose > 0)),
+            self._random_source(),
+        )
         result = train_perceptron(dataset, config, rule, (coef, intercept), random, context)
 
-        vars(self).update(attributes.of_data(reader, dataset))
+        self.__dict__.update(attributes.of_data(reader, dataset))
         self.coef_, self.intercept_, self.mistakes_, self.separated_, sampler, warning = result
         self.n_iter_ = len(self.mistakes_)
         self.t_: float = getattr(self, "t_", 1.0) + self.n_iter_ * dataset.n_rows
@@ -249,7 +252,9 @@ class Perceptron(ClassifierMixin, BaseModel):
                 weights, inputs = coef[:, np.append(used[0], np.intp(0))], Examples(used[1])
             network = linear(inputs.X.shape[1], units)
             fitted = FittedNetwork(network, {"0.weights": _dense(weights).T, "0.bias": bias})
-            return finish(Predictor([fitted], reader.backend).predict(readout, inputs, keep_on_device))
+            return finish(
+                Predictor([fitted], reader.backend).predict(readout, inputs, keep_on_device)
+            )
 
         return reader.map(X, predict)
 

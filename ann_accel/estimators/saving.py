@@ -9,10 +9,10 @@ from sklearn.utils.validation import check_is_fitted
 
 from ann_accel import backends
 from ann_accel.data.resident import all_to_host
-from ann_accel.tabular.features import Features
-from ann_accel.tabular.schema import Schema
 from ann_accel.estimators.attributes import PARAMETERS, PREPROCESSOR, Attributes
 from ann_accel.io import storage, v1
+from ann_accel.tabular.features import Features
+from ann_accel.tabular.schema import Schema
 from ann_accel.training.state import ResumeState
 
 KIND = "model"
@@ -77,7 +77,7 @@ def _with_records(attributes: Attributes) -> Attributes:
 def to_pickle(attributes: Attributes) -> Attributes:
     """Return an estimator's attributes without any class of ours but the public ones."""
     state = _with_plain_records(attributes) | {"_format_version": storage.VERSION}
-    if resume := state.get("_resume"):
+    if resume := attributes.get("_resume"):
         state["_resume"] = resume.for_saving() | {"random_state": resume.random_state}
     return state
 

@@ -148,7 +148,9 @@ def read(path: PathLike, kind: str) -> Any:
     try:
         file: Any = safetensors.safe_open(path, "np")
     except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is damaged, or is not an ann_accel {kind} file: {error}") from None
+        raise ValueError(
+            f"{path} is damaged, or is not an ann_accel {kind} file: {error}"
+        ) from None
     with file:
         metadata = file.metadata() or {}
         if metadata.get("format") != FORMAT:

@@ -3,154 +3,161 @@
 Two short trials come first. They tell how much each column matters, and how soon networks overfit.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from ann_accel.backends import Backend, blas
+from ann_accel.backends import blas
 from ann_accel.core.activations import ACTIVATIONS
-from ann_accel.core.cost import Model
-from ann_accel.core.losses import Loss
-from ann_accel.core.multilayer import Multilayer
-from ann_accel.core.readouts import largest
+from ann_accel.core.objective import Objective
+from ann_accel.core.schedules import Schedule
+from ann_accel.core.sequential import Sequential, multilayer
+from ann_accel.core.transforms import PiecewiseEncoding
+from ann_accel.datasets.dataset import ArrayDataset
+from ann_accel.datasets.encoders import Encoder
+from ann_accel.datasets.examples import Examples
+from ann_accel.datasets.preprocessor import Preprocessor
+from ann_accel.datasets.split import Rows
 from ann_accel.tabular import relevance
 from ann_accel.tabular.folds import assign_folds
 from ann_accel.tabular.recipe import FEWEST_EPOCHS, Recipe
-from ann_accel.training.descent import Descent
-from ann_accel.training.epochs import Settings
-from ann_accel.training.examples import Examples
-from ann_accel.training.members import check_ensemble_size, seeds, train_members
-from ann_accel.training.order import RowOrder
-from ann_accel.training.payoff import TRAINING
-from ann_accel.training.placement import placed
-from ann_accel.training.problem import Problem, initial_parameters
-from ann_accel.training.record import Record
-from ann_accel.training.rules import Adam, Rule, Schedule
-from ann_accel.training.split import Split
-from ann_accel.training.validation import Validation
+from ann_accel.tabular.table_reader import TrainingTable
+from ann_accel.training.callbacks import Callback
+from ann_accel.training.config import TrainConfig
+from ann_accel.training.context import Context
+from ann_accel.training.ensemble import Task, check_ensemble_size, draw_seeds, train_many
+from ann_accel.training.fit import place
+from ann_accel.training.state import TrainState
 
-WIRING = Multilayer(ACTIVATIONS["relu"])
-ADAM = Adam(0.9, 0.95, 1e-8)
+ADAM_HYPERPARAMETERS = (0.9, 0.95, 1e-8)
 TRIALS, TRIAL_EPOCHS = 2, 12
 # Trials that peak within this share of their epochs are overfitting. The networks then train for a
 # multiple of the trials' best epoch, with more weight decay.
 EARLY, STRETCH, STRONG_DECAY = 0.6, 6, 1.2
 
 
-class Task(NamedTuple):
-    loss: Loss
-    prior: Any  # the best constant logits
-    columns: Any  # numbers that stand for the targets, for taking their means
-    sources: Any = None  # the row that each is a copy of
+def table_network(sizes: Sequence[int], dropout: bool = False) -> Sequential:
+    return multilayer(tuple(sizes), ACTIVATIONS["relu"], dropout)
 
 
-def _score(records: list[Record]) -> float:
-    return float(np.mean([record.best_score for record in records]))
+def _mean_score(states: list[TrainState]) -> float:
+    return float(np.mean([state.history.best_score for state in states]))
 
 
-def _whole_epochs(record: Record) -> int:
-    return len(record.losses) - record.was_cut
+def _whole_epochs(state: TrainState) -> int:
+    return len(state.history.losses) - state.history.was_cut_short
 
 
 class Bagging:
-    """`given` is a validation set, which takes the place of the folds."""
+    """A `validation` set takes the place of the folds. The trials may revise the `recipe`."""
 
     def __init__(
         self,
-        examples: Examples,
-        given: Examples | None,
-        task: Task,
+        table: TrainingTable,
+        validation: Examples | None,
+        encoder: Encoder,
+        encoding: PiecewiseEncoding,
         recipe: Recipe,
-        backend: Backend,
+        context: Context,
         random: np.random.RandomState,
     ) -> None:
-        self.examples, self.recipe = examples, recipe
-        self._given, self._random, self._prior = given, random, task.prior
-        self._sizes = [examples.expansion[0].shape[1], *recipe.hidden, len(task.prior)]
-        zero = np.zeros((), recipe.dtype)
-        like = [np.broadcast_to(zero, shape) for shape in WIRING.shapes(self._sizes)]
-        work = examples.n_rows, recipe.batch, recipe.epochs * recipe.members
-        self.backend = placed(backend, TRAINING, like, examples, *work)
-        check_ensemble_size(int(recipe.members), self._sizes, WIRING, recipe.dtype, self.backend)
-        self._model = Model(WIRING, task.loss, capped=True, drops_out=recipe.dropout > 0)
+        self._table, self._validation, self._encoder = table, validation, encoder
+        self._encoding, self.recipe, self._random = encoding, recipe, random
+        sizes = encoding.slopes.shape[1], *recipe.hidden, len(table.prior)
+        self._network = network = table_network(sizes, recipe.dropout > 0)
+        dataset, config = ArrayDataset(table.examples), self._config(recipe.epochs, False)
+        context = context._replace(copies=recipe.members)
+        self._context, _ = place(network, dataset, config, TrainState(random), context)
+        check_ensemble_size(int(recipe.members), network, dataset, config, self._context)
         self._folds = None
-        if recipe.folds and not given:
-            strata = examples.y[:, 0] if task.loss.logarithmic else None
-            self._folds = assign_folds(task.sources, strata, recipe.folds, random)
+        if recipe.folds and not validation:
+            strata = table.examples.y[:, 0] if encoder.loss.logarithmic else None
+            self._folds = assign_folds(table.groups, strata, recipe.folds, random)
 
-    def run(self, watchers: list[Any], chosen: dict[str, Any]) -> tuple[list[Record], Any]:
-        """Return the networks and their fixed layer. The first watchers are the trials'.
+    def run(self, callbacks: Sequence[Callback], chosen: dict[str, Any]) -> list[TrainState]:
+        """Return the networks to keep. The first callbacks are the trials'.
 
         `chosen` has the entries of the recipe that the user has fixed.
         """
-        trials, finals = watchers[: -self.recipe.members], watchers[-self.recipe.members :]
-        if not trials:
-            return self._train(finals, self.recipe.epochs), self.examples.expansion
-        first_expansion = self.examples.expansion
-        tried = self._try_out(trials, chosen)
-        if not finals[0].has_time():
-            return tried, first_expansion
-        records = self._train(finals, self.recipe.epochs)
-        was_cut = len(records[0].losses) < self.recipe.epochs
-        if was_cut and _score(tried) > _score(records):
-            return tried, first_expansion
-        return records, self.examples.expansion
+        trials, finals = callbacks[: -self.recipe.members], callbacks[-self.recipe.members :]
+        with self._context.backend.library.scope():  # All the networks share one upload.
+            tried = self._try_out(trials, chosen) if trials else []
+            if tried and not self._context.has_time():
+                return tried
+            states = self._train(finals, self.recipe.epochs)
+        was_cut_short = len(states[0].history.losses) < self.recipe.epochs
+        is_worse = tried and was_cut_short and _mean_score(tried) > _mean_score(states)
+        return tried if is_worse else states
 
-    def _try_out(self, watchers: list[Any], chosen: dict[str, Any]) -> list[Record]:
+    def _try_out(self, callbacks: Sequence[Callback], chosen: dict[str, Any]) -> list[TrainState]:
         epochs = max(min(TRIAL_EPOCHS, self.recipe.epochs // 2), 1)
-        records = self._train(watchers, epochs)
-        tried = [(number, record) for number, record in enumerate(records) if record.best]
-        if len(tried) < TRIALS or len(records[0].losses) < epochs:
-            return records
+        states = self._train(callbacks, epochs)
+        histories = [state.history for state in states]
+        if (
+            sum(bool(h.best_parameters) for h in histories) < TRIALS
+            or len(histories[0].losses) < epochs
+        ):
+            return states
+        objective = Objective(self._network, self._encoder.loss, capped=True)
+        held = self._validation or self._table.examples
         with blas.limited(1), np.errstate(all="ignore"):  # Idle BLAS threads would spin.
             found = [
-                relevance.importances(self._model, r.parameters, *self._held(n)) for n, r in tried
+                relevance.importances(
+                    objective, state.parameters, self._encoding, held, self._held_out(n)
+                )
+                for n, state in enumerate(states)
             ]
-        best = np.mean([np.argmax(record.scores) + 1 for record in records])
+        best = np.mean([np.argmax(history.scores) + 1 for history in histories])
         if best < EARLY * epochs:
             shorter = int(np.clip(STRETCH * best, FEWEST_EPOCHS, self.recipe.epochs))
             self.recipe = self.recipe._replace(epochs=shorter, weight_decay=STRONG_DECAY)
             self.recipe = self.recipe._replace(**chosen)
-        expansion = relevance.reweighted(self.examples.expansion, sum(found))
-        self.examples = self.examples._replace(expansion=expansion)
-        return records
+        self._encoding = relevance.reweighted(self._encoding, np.sum(found, axis=0))
+        return states
 
-    def _held(self, number: int) -> tuple[Examples, Any]:
-        if self._given:
-            given = self._given._replace(expansion=self.examples.expansion)
-            return given, np.arange(given.n_rows)
-        held = [] if self._folds is None else self._folds == number % self.recipe.folds
-        return self.examples, np.flatnonzero(held)
+    def _held_out(self, number: int) -> Rows:
+        """Return the rows that a network is validated on."""
+        if self._validation:
+            return np.arange(self._validation.n_rows)
+        return np.flatnonzero(
+            [] if self._folds is None else self._folds == number % self.recipe.folds
+        )
 
-    def _train(self, watchers: list[Any], epochs: int) -> list[Record]:
+    def _config(self, epochs: int, validates: bool) -> TrainConfig:
+        recipe = self.recipe
+        return TrainConfig(
+            loss=self._encoder.loss,
+            caps_loss=True,
+            dropout=recipe.dropout,
+            dtype=np.dtype(recipe.dtype),
+            output_bias=self._table.prior,
+            hyperparameters=ADAM_HYPERPARAMETERS,
+            schedule=Schedule(recipe.rate, "cosine", period=epochs),
+            batch_size=recipe.batch,
+            shuffle=True,
+            weight_decay=recipe.weight_decay,
+            max_iter=epochs,
+            early_stopping=validates,
+            scoring="loss",
+            is_resumable=False,
+            advice="Lower learning_rate_init.",
+        )
+
+    def _train(self, callbacks: Sequence[Callback], epochs: int) -> list[TrainState]:
         """If time runs out, only the networks that got furthest are returned."""
-        recipe, examples, sizes = self.recipe, self.examples, self._sizes
-        own_seeds = seeds(self._random, len(watchers))
-
-        def member(number: int, backend: Backend, watcher: Any) -> Record | None:
-            if number and not watcher.has_time():
-                return None
-            random = np.random.RandomState(own_seeds[number])
-            dtype = np.dtype(recipe.dtype)
-            record = Record(initial_parameters(sizes, WIRING, random, dtype, "hidden_layer_sizes"))
-            record.parameters[-2][:], record.parameters[-1][:] = 0.0, self._prior
-            held, rows = self._held(number)
-            validation = None
-            if len(rows):
-                validation = Validation(held, rows, largest, lambda _, loss, __: -loss, True)
-            order = RowOrder(Split(examples.n_rows, held=None if self._given else rows), random)
-            schedule = Schedule(recipe.rate, "cosine", period=epochs)
-            rule = Rule(ADAM, schedule, min(recipe.batch, order.n_rows), recipe.weight_decay)
-            problem = Problem(
-                self._model, examples, backend, 0.0, 0.0, recipe.dropout, copies=recipe.members
+        tasks = []
+        for number, seed in enumerate(draw_seeds(self._random, len(callbacks))):
+            rows = self._held_out(number)
+            held_out = None if self._validation else rows
+            dataset = ArrayDataset(self._table.examples, self._encoder, held_out=held_out)
+            dataset.validation = self._validation
+            preprocessor = Preprocessor(encoding=self._encoding)
+            state = TrainState(np.random.RandomState(seed), preprocessor=preprocessor)
+            tasks.append(
+                Task(dataset, self._config(epochs, len(rows) > 0), state, callbacks[number])
             )
-            watcher.follow(record, epochs=epochs)
-            settings = Settings(epochs, shuffle=True)
-            Descent(problem, rule, settings, order, record, watcher, validation).run()
-            record.memory.moments = []
-            return record
-
-        results = train_members(member, watchers, self.backend, shares_time=False)
-        records = [record for record in results if record]
-        longest = max(map(_whole_epochs, records))
-        return [record for record in records if _whole_epochs(record) == longest]
+        states = train_many(self._network, tasks, self._context, shares_time=False)
+        started = [state for state in states if state.parameters]
+        longest = max(map(_whole_epochs, started))
+        return [state for state in started if _whole_epochs(state) == longest]

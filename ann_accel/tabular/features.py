@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from ann_accel.core.inputs import Expansion, expanded
+from ann_accel.core.transforms import PiecewiseEncoding
 from ann_accel.data import statistics
 from ann_accel.data.statistics import Floats, Rows
 from ann_accel.forking import cached_property
@@ -44,7 +44,7 @@ SAMPLED_ROWS = 4096  # The units are centred on a sample of this many rows.
 
 
 class Unit(NamedTuple):
-    """One unit of the fixed layer. `Expansion` gives the formula."""
+    """One unit of the fixed layer. `PiecewiseEncoding` gives the formula."""
 
     column: int
     slope: float
@@ -324,6 +324,6 @@ def _expansion(units: list[Unit], X: NDArray[Any], weight: Floats) -> tuple[NDAr
     slopes = np.zeros((X.shape[1], len(units)))
     slopes[columns.astype(int), np.arange(len(units))] = slope
     rows = slice(None, None, max(len(X) // SAMPLED_ROWS, 1))
-    plain = expanded(np, X[rows], Expansion(slopes, offsets, is_peak, 0.0, 1.0))
+    plain = PiecewiseEncoding(slopes, offsets, is_peak, 0.0, 1.0).apply(np, X[rows])
     center = np.average(plain, axis=0, weights=weight[rows])
     return tuple(np.ascontiguousarray(a, X.dtype) for a in (slopes, offsets, is_peak, center, gain))

@@ -4,44 +4,52 @@ Trees ignore a useless column, and a network overfits it. Turning each column's 
 what the loss gains from them closes most of the gap between the two.
 """
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import NDArray
 
-from ann_accel.core.cost import Batch, Model, Terms, loss
-from ann_accel.core.inputs import Expansion, expanded
-from ann_accel.core.layers import dense_forward, dense_layers
-from ann_accel.training.examples import Examples
-from ann_accel.training.problem import Parameters
+from ann_accel.core.layers import Dense
+from ann_accel.core.objective import Batch, LossScalars, Objective
+from ann_accel.core.sequential import Sequential
+from ann_accel.core.transforms import PiecewiseEncoding
+from ann_accel.datasets.examples import Examples
+from ann_accel.datasets.split import Rows
+from ann_accel.training.state import Parameters
 
 MOST_ROWS, MOST_CELLS = 3000, 300_000  # that one network is tried on
-QUIETEST, LOUDEST = 0.1, 2.0
+LEAST_GAIN, MOST_GAIN = 0.1, 2.0
+
+Floats = NDArray[np.floating]
 
 
-def importances(model: Model, parameters: Parameters, held: Examples, rows: Any) -> Any:
+def importances(
+    objective: Objective,
+    parameters: Parameters,
+    encoding: PiecewiseEncoding,
+    held_out: Examples,
+    rows: Rows,
+) -> Floats:
     """Return the rise in the held-out loss when each column's units are set to their means."""
-    units = Expansion(*held.expansion)
-    rows = rows[: min(MOST_ROWS, MOST_CELLS // len(units.slopes))]
-    X, y, weight, *_ = held.subset(rows)
-    batch = Batch(X, y.astype(X.dtype), weight)
-    inputs = expanded(np, X, units)
-    first = dense_layers(parameters)[0]
-    sums = dense_forward(first, inputs)
+    assert isinstance(objective.network, Sequential)
+    rows = rows[: min(MOST_ROWS, MOST_CELLS // len(encoding.slopes))]
+    X, y, weight, *_ = held_out.subset(rows)
+    batch, inputs = Batch(X, y.astype(X.dtype), weight), encoding.apply(np, X)
+    others = dict(parameters)
+    first = {"weights": others.pop("0.weights"), "bias": others.pop("0.bias")}
+    sums, above = Dense.apply(first, inputs), Sequential(objective.network.layers[1:])
 
-    def cost(z: Any) -> float:
-        if len(parameters) > 2:
-            hidden = model.wiring.activation.function(np, z)
-            z = model.wiring.forward(np, parameters[2:], hidden).sums[-1]
-        return float(loss(np, model, z, batch, Terms(1 / len(rows)))[0])
+    def cost(z: Floats) -> float:
+        logits = above.forward(np, [*others.values()], z).logits
+        return float(objective.data_term(np, logits, batch, LossScalars(1 / len(rows)))[0])
 
-    without = [cost(sums - inputs[:, own] @ first.weights[own]) for own in units.slopes != 0]
+    without = [cost(sums - inputs[:, own] @ first["weights"][own]) for own in encoding.slopes != 0]
     return np.array(without) - cost(sums)
 
 
-def reweighted(expansion: Any, importance: Any) -> Expansion:
-    units, importance = Expansion(*expansion), importance.clip(0)
+def reweighted(encoding: PiecewiseEncoding, importance: Floats) -> PiecewiseEncoding:
+    """Return the encoding with each column's units scaled by its importance."""
+    importance = importance.clip(0)
     if not importance.mean() > 0:
-        return units
-    volume = np.sqrt(importance / importance.mean()).clip(QUIETEST, LOUDEST)
-    gain = units.gain * (volume @ (units.slopes != 0))
-    return units._replace(gain=gain.astype(units.gain.dtype))
+        return encoding
+    factors = np.sqrt(importance / importance.mean()).clip(LEAST_GAIN, MOST_GAIN)
+    gain = encoding.gain * (factors @ (encoding.slopes != 0))
+    return encoding._replace(gain=gain.astype(encoding.gain.dtype))

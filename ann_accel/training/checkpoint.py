@@ -124,6 +124,6 @@ class Checkpoint:
         for array in start:
             digest.update(hashlib.sha256(array.tobytes()).digest())
         labels = getattr(dataset.encoder, "classes", None), dataset.feature_names
-        names = [[] if each is None else np.asarray(each).tolist() for each in labels]
+        names = [np.asarray(() if each is None else each).tolist() for each in labels]
         digest.update(json.dumps([self._model_name, names], default=str).encode())
         return digest.hexdigest()

@@ -47,6 +47,6 @@ class TrainConfig(NamedTuple):
     scoring: Scorer | str | None = None  # or "loss", or None for the encoder's own score
 
     is_partial: bool = False  # whether this is one of a series of calls, as to `partial_fit`
-    keeps_moments: bool = True  # for a later call to go on with
+    is_resumable: bool = True  # whether the state keeps the moments and the row order
     checks_for_plateau: bool = False  # whether to warn of a classifier that predicts one class
     advice: str = "Scale the data."  # against divergence, in the words of the caller's interface

@@ -80,7 +80,7 @@ class MPIGroup(ProcessGroup):
 
 
 def process_group(comm: Any) -> AbstractContextManager[ProcessGroup]:
-    """Enter an mpi4py communicator's group. An error that leaves it on one rank is raised on all."""
+    """Enter an mpi4py communicator's group. An error within it on one rank is raised on all."""
     if comm is not None and not hasattr(comm, "Allreduce"):
         raise TypeError(f"comm must be an mpi4py communicator, not {type(comm).__name__}.")
     is_alone = comm is None or comm.Get_size() == 1

@@ -61,7 +61,7 @@ def check_ensemble_size(
 ) -> None:
     """Refuse `count` new networks if training and keeping them cannot fit into memory."""
     kept_copies, kept_bytes = 1, MEMBER_BYTES
-    if config.optimizer and config.keeps_moments:
+    if config.optimizer and config.is_resumable:
         kept_copies += len(config.optimizer.moments)
         kept_bytes += ROW_ORDER_BYTES * dataset.n_rows * dataset.is_in_memory
     training = _cpu_workers(count, dataset, context)
@@ -123,7 +123,9 @@ def train_many(
         else:
             with ThreadPool(at_once, "ann_accel-member") as pool:
                 try:
-                    for future in as_completed([pool.submit(train_member, n) for n in range(count)]):
+                    for future in as_completed(
+                        [pool.submit(train_member, n) for n in range(count)]
+                    ):
                         future.result()
                 except BaseException:
                     pool.shutdown(wait=False, cancel_futures=True)

@@ -108,7 +108,9 @@ class Executor:
 
     def _sizes(self) -> StepSizes:
         may_switch = self._break_even < math.inf
-        sizes = step_sizes(self._backend, self._work, self._batch_size, self.is_compiled, may_switch)
+        sizes = step_sizes(
+            self._backend, self._work, self._batch_size, self.is_compiled, may_switch
+        )
         if self._step_range:
             fewest, most = self._step_range
             return sizes._replace(step_rows=min(max(sizes.step_rows, fewest), most))

@@ -14,7 +14,7 @@ from ann_accel.data.targets import check_weights
 from ann_accel.datasets.dataset import Dataset
 from ann_accel.datasets.encoders import ClassEncoder
 from ann_accel.datasets.preprocessor import PreprocessorFit
-from ann_accel.datasets.sampler import Sampler
+from ann_accel.datasets.sampler import Sampler, SamplerState
 from ann_accel.datasets.training_rows import TrainingRows
 from ann_accel.training import lbfgs
 from ann_accel.training.config import TrainConfig
@@ -34,7 +34,11 @@ GLANCED_ROWS = 16  # usually enough, and then a GPU needs no program for this
 
 
 def train(
-    network: Architecture, dataset: Dataset, config: TrainConfig, state: TrainState, context: Context
+    network: Architecture,
+    dataset: Dataset,
+    config: TrainConfig,
+    state: TrainState,
+    context: Context,
 ) -> TrainState:
     """Train a network from a state, which is modified and returned.
 
@@ -69,19 +73,25 @@ def train(
     finally:
         if not config.is_partial:  # The sample weights of a whole fit have a scale of their own.
             state.optimizer.weight_spread = ()
-        if not config.keeps_moments:
-            state.optimizer.moments = {}
+    if not config.is_resumable and isinstance(state.random, SamplerState):
+        state.optimizer.moments, state.random = {}, state.random._replace(rows=None)
     return state
 
 
 def place(
-    network: Architecture, dataset: Dataset, config: TrainConfig, state: TrainState, context: Context
+    network: Architecture,
+    dataset: Dataset,
+    config: TrainConfig,
+    state: TrainState,
+    context: Context,
 ) -> tuple[Context, Dataset]:
     """Settle backend="auto" for the likely length of a fit, or of `context.copies` such fits."""
     patiences = STOPS_EARLY_AFTER if config.early_stopping else STOPS_AFTER
     passes = int(min(config.max_iter, patiences * config.patience)) * context.copies
     step_rows = min(config.batch_size, dataset.n_rows) if config.optimizer else dataset.n_rows
-    work = Workload(TRAINING, network, dataset.examples, training_dtype(dataset, config, state.parameters))
+    work = Workload(
+        TRAINING, network, dataset.examples, training_dtype(dataset, config, state.parameters)
+    )
     earlier = earlier_training_rows(network, state.optimizer.samples)
     backend, dataset = choose_device(context.backend, work, dataset, step_rows, passes, earlier)
     return context._replace(backend=backend), dataset
@@ -94,7 +104,11 @@ def training_dtype(dataset: Dataset, config: TrainConfig, parameters: Parameters
 
 
 def _prepare_state(
-    network: Architecture, dataset: Dataset, config: TrainConfig, state: TrainState, context: Context
+    network: Architecture,
+    dataset: Dataset,
+    config: TrainConfig,
+    state: TrainState,
+    context: Context,
 ) -> np.dtype[Any]:
     """Draw new parameters, or cast the old ones and their moments. Return their dtype."""
     group, dtype = context.group, training_dtype(dataset, config, state.parameters)

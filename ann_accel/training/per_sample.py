@@ -123,7 +123,9 @@ class PerSampleTrainer:
                 owed = np.append(self._owed, np.full(len(block), rate * l1)).cumsum()
                 changing = scales[:-1], scales[1:], owed[1:]
                 self._scale, self._owed = scales[-1], owed[-1]
-            self._runner.run(block, scalar_table(len(block), Rates(rate, bias_rate, l2, l1, *changing)))
+            self._runner.run(
+                block, scalar_table(len(block), Rates(rate, bias_rate, l2, l1, *changing))
+            )
             if first + size < len(rows):
                 pacer.queued(first + size)
             if self._scale < SMALLEST_SCALE:

@@ -84,19 +84,18 @@ def train_perceptron(
 
     if max(abs(weights).max(), abs(bias).max()) > np.finfo(dtype).max:
         raise ValueError(f"The weights overflow {dtype}. Scale the inputs, or lower eta0.")
-    mistakes, warning = np.array(trainer.mistakes), None
+    mistakes, worst, warning = np.array(trainer.mistakes), trainer.mistakes[-1].max(), None
     if was_cut_short and config.patience < np.inf:
         warning = (
             "Maximum number of iteration reached before convergence. Consider increasing "
             "max_iter to improve the fit."
         )
-    elif len(mistakes) > 1 and not is_separated:
-        if (worst := mistakes[-1].max()) >= INSEPARABLE_SHARE * sampler.n_rows:
-            warning = (
-                f"The perceptron did not separate the classes: its last epoch got {worst} of "
-                f"{sampler.n_rows} rows wrong. If they are not linearly separable, as XOR is not, "
-                "use MLPClassifier."
-            )
+    elif len(mistakes) > 1 and not is_separated and worst >= INSEPARABLE_SHARE * sampler.n_rows:
+        warning = (
+            f"The perceptron did not separate the classes: its last epoch got {worst} of "
+            f"{sampler.n_rows} rows wrong. If they are not linearly separable, as XOR is not, use "
+            "MLPClassifier."
+        )
     weights = (widen(weights.T) if widen else weights.T).astype(dtype, copy=False)
     bias = bias.astype(dtype)
     return PerceptronResult(weights, bias, mistakes, is_separated, sampler.state(), warning)
@@ -156,7 +155,9 @@ def _unit_accuracy(
     network = linear(examples.X.shape[1], len(labels))
 
     def score(parameters: Arrays) -> Floats:
-        decisions = run_forward(backend, Predict(network, step), network, parameters, inputs, picked)
+        decisions = run_forward(
+            backend, Predict(network, step), network, parameters, inputs, picked
+        )
         return np.average(decisions == inside, axis=0, weights=weight)
 
     return score

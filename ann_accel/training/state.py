@@ -43,7 +43,8 @@ class OptimizerState:
     def for_next_call(self, samples: int, continues_schedule: bool) -> "OptimizerState":
         """Return a copy. Unless it `continues_schedule`, the schedule and patience start again."""
         if continues_schedule:
-            return OptimizerState(**vars(self) | {"samples": samples})
+            fields: dict[str, Any] = vars(self) | {"samples": samples}
+            return OptimizerState(**fields)
         return OptimizerState(
             self.moments, self.updates, samples, 0, self.dropout_seed, self.first_loss
         )

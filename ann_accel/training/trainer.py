@@ -41,7 +41,9 @@ class Trainer:
         history, group = state.history, context.group
         batch_size = min(config.batch_size, state.n_rows)
         if not history.losses:
-            history.earlier_samples = earlier_training_rows(problem.network, state.optimizer.samples)
+            history.earlier_samples = earlier_training_rows(
+                problem.network, state.optimizer.samples
+            )
         if not (history.losses and state.optimizer.weight_spread):  # A checkpoint has it already.
             self._measure_weights(batch_size)
 
@@ -224,7 +226,9 @@ class Trainer:
     def _fetch_best(self) -> None:
         best, self._best, self._validated = self._best, (), ()
         if best:
-            self._history.best_parameters = list(map(np.ascontiguousarray, self._library.fetch(best)))
+            self._history.best_parameters = list(
+                map(np.ascontiguousarray, self._library.fetch(best))
+            )
 
     def _measure_weights(self, batch_size: int) -> None:
         """Add this call's sample weights to those that the model has been trained with."""

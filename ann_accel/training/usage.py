@@ -8,6 +8,7 @@ from collections.abc import Hashable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 from ann_accel.backends.compiled import CACHED_PROGRAMS
 from ann_accel.core.architecture import Architecture
@@ -39,7 +40,7 @@ def _usage(job: Hashable) -> Usage:
     return Usage()
 
 
-def prediction_usage(job: Hashable) -> Usage:
+def prediction_usage(job: tuple[Any, ...]) -> Usage:
     return Usage() if _is_fitting.get() else _usage(job)
 
 

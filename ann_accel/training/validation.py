@@ -42,7 +42,10 @@ class Validator:
 
     def __init__(self, problem: Problem, validation: ValidationSet, calls: float) -> None:
         _, examples, self._rows, encoder = validation
-        self._problem, self._score = problem._replace(examples=examples), _score(problem, validation)
+        self._problem, self._score = (
+            problem._replace(examples=examples),
+            _score(problem, validation),
+        )
         backend, group = problem.context.backend, problem.context.group
         total = sum(group.all_gather(examples.total_weight(self._rows)))
         if not total:

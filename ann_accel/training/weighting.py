@@ -66,7 +66,9 @@ def spread_of(
     for weights, counts in runs():
         own[0] += float(np.add.reduce(weights, dtype=np.float64))
         own[1] += len(weights) if counts is None else int(counts.sum())
-    totals: list[Any] = [sum(each) for each in zip(*group.all_gather((*own, own_rows)), strict=True)]
+    totals: list[Any] = [
+        sum(each) for each in zip(*group.all_gather((*own, own_rows)), strict=True)
+    ]
     total, targets, n_rows = totals
     mean, n_batches = total / targets, -(-n_rows // batch_size)
     if n_rows == 1 or not mean:

@@ -10,13 +10,13 @@ import threading
 
 import numpy as np
 import pytest
+from ann_accel.training.descent import Descent
 from numpy.testing import assert_array_equal
 from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV
 
 from ann_accel import BackendUnavailableError, MLPClassifier, backends
 from ann_accel.backends.cuda import device
-from ann_accel.training.descent import Descent
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 

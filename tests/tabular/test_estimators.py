@@ -4,6 +4,7 @@ import time
 import numpy as np
 import pandas as pd
 import pytest
+from ann_accel.training.descent import Descent
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import log_loss
@@ -12,7 +13,6 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 import ann_accel
 from ann_accel import TabularClassifier, TabularRegressor
 from ann_accel.tabular import recipe
-from ann_accel.training.descent import Descent
 
 QUICK = {"n_ensemble": 2, "max_iter": 12, "hidden_layer_sizes": 16, "random_state": 0}
 

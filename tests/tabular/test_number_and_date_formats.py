@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import ann_accel
 from ann_accel import TabularRegressor
 from ann_accel.data.tables import Table
-from ann_accel.tabular.reader import Reader
+from ann_accel.tabular.parser import TableParser
 from ann_accel.tabular.schema_builder import SchemaBuilder
 
 random, N = np.random.default_rng(0), 240
@@ -115,7 +115,7 @@ def inferred(X):
 
 
 def read(builder, X):
-    reader = Reader(builder.schema, Table(X), "the model")
+    reader = TableParser(builder.schema, Table(X), "the model")
     return reader.read().numbers, reader.notes
 
 
@@ -362,5 +362,5 @@ def test_spacing_and_the_encoding_of_accents_make_no_new_category():
     names = ["São Paulo", " São Paulo ", "Sa\u0303o\u00a0Paulo", "Lima"]
     builder = inferred(frame(names))
     assert builder.schema.categories == [["Lima", "São Paulo"]]
-    reader = Reader(builder.schema, Table(frame(names)), "the model")
+    reader = TableParser(builder.schema, Table(frame(names)), "the model")
     assert (reader.read().codes[:, 0].tolist(), reader.notes) == ([1, 1, 1, 0], [])

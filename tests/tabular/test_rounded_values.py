@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from ann_accel import TabularRegressor
 from ann_accel.data.tables import Table
 from ann_accel.tabular.categories import UNSEEN
-from ann_accel.tabular.reader import Reader
+from ann_accel.tabular.parser import TableParser
 
 QUICK = {"n_ensemble": 1, "max_iter": 4, "hidden_layer_sizes": 8, "random_state": 0}
 ROUNDINGS = {
@@ -49,11 +49,11 @@ def test_values_that_differ_by_rounding_in_training_are_one_value():
 def test_large_codes_keep_their_category_in_float32(infer, random, first, later):
     codes = random.integers(10**8, 10**9, size=(50, 1))
     builder = infer(codes.astype(first), [0])
-    reader = Reader(builder.schema, Table(codes.astype(later)), "the model")
+    reader = TableParser(builder.schema, Table(codes.astype(later)), "the model")
     assert_array_equal(reader.read().codes, builder.parsed.codes)
 
 
 def test_a_large_code_does_not_get_a_neighbours_category(infer):
     schema = infer(np.array([[2**30 + 1], [2**30 + 2], [2**29 + 1]]), [0]).schema
     for later in (np.array([[2**29]]), np.array([[2**30]], "f")):
-        assert Reader(schema, Table(later), "the model").read().codes[0, 0] == UNSEEN
+        assert TableParser(schema, Table(later), "the model").read().codes[0, 0] == UNSEEN

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from ann_accel.data.tables import Table
-from ann_accel.tabular.reader import Reader
+from ann_accel.tabular.parser import TableParser
 
 STATUSES = {
     "words": ["0", "1", "pending", "error", "unknown"],
@@ -49,7 +49,7 @@ def test_a_categorical_type_whose_text_hardly_repeats_is_read(infer, convert, ki
     X, expected = convert(plain.astype("category")), infer(plain).parsed.numbers
     builder = infer(X)
     assert builder.schema.kinds() == {"c": kind}
-    assert_array_equal(Reader(builder.schema, Table(X), "the model").read().numbers, expected)
+    assert_array_equal(TableParser(builder.schema, Table(X), "the model").read().numbers, expected)
     assert infer(X, [0]).schema.kinds() == {"c": "category"}
     repeated = pd.concat([plain] * 5).astype("category")
     assert infer(repeated).schema.kinds() == {"c": "category"}
@@ -59,5 +59,5 @@ def test_the_first_releases_schema_and_features_open_from_a_pickle():
     """They were pickled after a prediction, with their caches, beside the matrix that they made."""
     file = Path(__file__).parents[1] / "io/formats/0.1-schema-and-features.pickle"
     schema, encoder, cells, expected = pickle.loads(file.read_bytes())
-    parsed = Reader(schema, Table(np.array(cells, object)), "the model").read()
+    parsed = TableParser(schema, Table(np.array(cells, object)), "the model").read()
     assert_array_equal(encoder.matrix(parsed, expected.dtype), expected)

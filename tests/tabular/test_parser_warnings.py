@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 
 from ann_accel import TabularRegressor
 from ann_accel.data.tables import Table
-from ann_accel.tabular.reader import Reader
+from ann_accel.tabular.parser import TableParser
 
 QUICK = {"n_ensemble": 1, "max_iter": 4, "hidden_layer_sizes": 8, "random_state": 0}
 
@@ -39,7 +39,7 @@ def test_a_sentinel_does_not_widen_the_margin_of_the_range(infer, usual, sentine
     X = pd.DataFrame({"c": [*usual, sentinel]})
     schema = infer(X).schema
     for later, n_notes in ((X, 0), (pd.DataFrame({"c": [far]}), 1)):
-        reader = Reader(schema, Table(later), "the model")
+        reader = TableParser(schema, Table(later), "the model")
         reader.read()
         assert sum("far outside" in note for note in reader.notes) == n_notes
 

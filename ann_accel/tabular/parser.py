@@ -20,7 +20,7 @@ from ann_accel.tabular.schema import NAMED_VALUES, ParsedTable, Schema, stack_co
 SIGMAS = 3.0  # Warn if unknown categories exceed their expected count by this many deviations.
 
 
-class Reader:
+class TableParser:
     """Parses one table for the estimator named `owner`. `notes` collects the warnings to give."""
 
     def __init__(self, schema: Schema, table: Table, owner: str) -> None:
