@@ -4,7 +4,6 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -81,10 +80,10 @@ class ArrayLibrary:
 
 # NumPy's own namespace, less the Python wrappers that cost more than a small array's arithmetic.
 _DIRECT = {
-    "sum": partial(np.add.reduce, axis=None),
-    "max": partial(np.maximum.reduce, axis=None),
+    "sum": lambda x, axis=None, **options: np.add.reduce(x, axis, **options),
+    "max": lambda x, axis=None, **options: np.maximum.reduce(x, axis, **options),
     "argmax": np.ndarray.argmax,
-    "astype": np.ndarray.astype,
+    "astype": np.array,  # which also takes scalars
 }
 NUMPY = ArrayLibrary(SimpleNamespace(**vars(np) | _DIRECT), upload=lambda a: a, download=np.asarray)
 
@@ -94,7 +93,8 @@ class EagerRunner:
 
     def __init__(self, library: ArrayLibrary, job: Job) -> None:
         self._library, self._function, self._sequences = library, job.function, job.sequences
-        self._dtype = getattr(library.xp, job.state[0].dtype.type.__name__)
+        self._host_dtype = job.state[0].dtype
+        self._dtype = getattr(library.xp, self._host_dtype.type.__name__)
         self._data = [library.share(array) for array in job.data]
         # The size of a sparse batch follows from its rows, so their numbers stay on the host.
         self._is_sparse = any(hasattr(array, "indptr") for array in job.data)
@@ -131,6 +131,8 @@ class EagerRunner:
             xp, batch = self.batch(rows)
             done, state = self._progress
             state, output = self._function(xp, state, batch, scalars)
+            if output.dtype != self._dtype:  # NumPy widens float32 that meets a mask or a float64.
+                *state, output = (xp.astype(array, self._dtype) for array in (*state, output))
             self._progress = (done + 1, state)
             if self._sequences and output.ndim:
                 output = self._taken(output, self._library.upload(xp.unpacking(output.shape[0])))
@@ -157,7 +159,8 @@ class EagerRunner:
     def read(self, part: slice, last: bool = False) -> list[NDArray[Any]]:
         done, state = self._progress
         copy = None if last and done else True  # Steps make new arrays, which need no copy.
-        return [np.array(a, copy=copy, order="C") for a in self._library.fetch(state[part])]
+        arrays = self._library.fetch(state[part])
+        return [np.array(array, self._host_dtype, copy=copy, order="C") for array in arrays]
 
     def peek(self, part: slice) -> Sequence[Any]:
         return self._progress[1][part]

@@ -9,28 +9,30 @@ STEPS: Final = -2  # likewise, with a row for each time step of a batch of seque
 Shape = tuple[int, int]  # A vector is one row, and a number is 1 x 1.
 
 COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"})
-ELEMENTWISE = COMPARISONS | {
-    *("add", "subtract", "multiply", "divide", "negative", "maximum", "minimum", "abs"),
-    *("sqrt", "exp", "expm1", "log", "log1p", "tanh", "where"),
-}
+LOGICAL = frozenset({"logical_and", "logical_or", "logical_xor", "logical_not"})
+UNARY = frozenset({"negative", "positive", "abs", "rint", "logical_not"})
+UNARY |= {"sqrt", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos"}
+ELEMENTWISE = COMPARISONS | LOGICAL | UNARY
+ELEMENTWISE |= {"add", "subtract", "multiply", "divide", "pow", "maximum", "minimum", "where"}
 # Arithmetic on uint32. It starts from counters and scalars alone, so it never needs memory.
 BITS = frozenset({"bits_add", "bits_multiply", "bits_xor", "bits_shift", "to_bits"})
 COUNTERS = frozenset({"bits_constant", "column_number", "row_number"})
-MASKS = COMPARISONS | {"bits_at_least"}
+MASKS = COMPARISONS | LOGICAL | {"bits_at_least"}
 OPERATIONS = ELEMENTWISE | BITS | MASKS
 ROW_REDUCTIONS = frozenset({"row_sum", "row_max"})
 STORES = frozenset({"store_state", "store_output"})
-COPIES = STORES | {"start", "carry", "store_carry", "final"}
+COPIES = STORES | {"copy", "start", "carry", "store_carry", "final"}
 PRODUCTS = frozenset({"product", "shard_products"})
 TOTALS = frozenset({"total", "shard_total"})
 _REDUCTIONS = ROW_REDUCTIONS | {"tile_sums", "shard_products"}
 
 
 class UnsupportedError(NotImplementedError):
-    """The function uses something that plans do not cover."""
+    """The function cannot be compiled. Arguments: what it does, and perhaps in which call."""
 
-    def __init__(self, what: str) -> None:
-        super().__init__(f"{what} cannot be compiled. Use jit=False, or add it to ann_accel.plan.")
+    def __str__(self) -> str:
+        what = " in ".join(self.args)
+        return f"{what} cannot be compiled. Use jit=False, or add it to ann_accel.plan."
 
 
 class Scan(NamedTuple):
@@ -47,9 +49,13 @@ class Node:
     state, data, scalar  index     an input
     sparse               index     data that only products read, as their left operand
     constant             number    or `bits_constant`, in uint32
+    height               which     the step's number of ROWS or STEPS
     iota                           each column's number; `column_number` in uint32
-    row_number                     each row's number within the batch
-    OPERATIONS                     as in the array API, with broadcasting
+    row_number                     each row's number, in uint32
+    OPERATIONS                     as in NumPy, with the arguments broadcast to the node's shape
+    copy                           a free value, for a reader that needs it in memory
+    window               i, j      argument[i:, j:], cut or padded to another shape. What lies
+                                   outside the argument, as when j is negative, is arbitrary
     ROW_REDUCTIONS                 one number for each row of the argument
     product              form      "ab": a @ b, "abT": a @ b.T, "aTb": a.T @ b, "1b": ones @ b
     shard_products       form      a product over the batch's rows, for each shard of them

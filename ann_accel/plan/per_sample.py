@@ -12,7 +12,7 @@ import numpy as np
 
 from ann_accel.plan.graph import ELEMENTWISE, ROWS, Node, UnsupportedError
 from ann_accel.plan.schedule import in_order
-from ann_accel.plan.trace import Recorder
+from ann_accel.plan.trace import TracingNamespace
 
 WIDE = 2  # stands for the number of entries
 
@@ -40,12 +40,12 @@ class Machine(Protocol):
 
 def trace(function: Callable[..., Any], shapes: Shapes) -> list[Node]:
     """Record `function(xp, wide, narrow, data, scalars)`, and return its stores."""
-    xp = Recorder(np.dtype(np.float64), sharded=False)
+    xp = TracingNamespace(np.dtype(np.float64), sharded=False)
     state = xp.inputs("state", [(ROWS, WIDE)] * shapes.wide + [(ROWS, 1)] * shapes.narrow)
     data = xp.inputs("data", [(1, WIDE)] + [(1, 1)] * (shapes.data - 1))
     scalars = xp.inputs("scalar", [()] * shapes.scalars)
     wide, narrow = function(xp, state[: shapes.wide], state[shapes.wide :], data, scalars)
-    return xp.updates(state, [*wide, *narrow])
+    return xp.updates([x.node for x in state], [*wide, *narrow])
 
 
 def _passes(stores: Sequence[Node]) -> Iterator[list[Node]]:
@@ -69,7 +69,7 @@ def emit_unit(stores: Sequence[Node], machine: Machine) -> None:
 
     def value(node: Node, entry: Any, known: dict[Node, Any]) -> Any:
         if node not in known:
-            if node.args and node.op not in ELEMENTWISE:
+            if node.op not in ELEMENTWISE | {"state", "data", "scalar", "constant"}:
                 raise UnsupportedError(f"{node.op}, on one row at a time,")
             args = [value(arg, entry, known) for arg in node.args]
             known[node] = machine.apply(node, args) if args else machine.load(node, entry)

@@ -23,7 +23,7 @@ from ann_accel.plan.graph import (
     UnsupportedError,
 )
 
-_IN_REGISTERS = ELEMENTWISE | TOTALS | {"carry", "final"}
+_IN_REGISTERS = ELEMENTWISE | TOTALS | {"carry", "final", "window"}
 _MOVABLE = _IN_REGISTERS | {"tile_sums"}
 _IN_LOOPS = _MOVABLE | ROW_REDUCTIONS | COPIES
 
@@ -104,7 +104,12 @@ def schedule(state: Sequence[Node], stores: Sequence[Node]) -> Plan:
     for node in nodes:
         for arg in node.args:
             readers[arg].append(node)
-    places = _postponed(nodes, readers, _earliest(nodes))
+    places = _earliest(nodes, 0)
+    if row_stage := _first_row_stage(places):
+        places = _earliest(nodes, row_stage)
+    if any(node.timed and place.stage > row_stage for node, place in places.items()):
+        raise UnsupportedError("A time step that reads a sum over the batch")
+    places = _postponed(nodes, readers, places)
     stages = [
         _groups([node for node in nodes if places[node].stage == stage], places)
         for stage in range(1 + max(place.stage for place in places.values()))
@@ -165,11 +170,21 @@ def _fuses(arg: Node, node: Node) -> bool:
     return arg.op in _IN_REGISTERS and node.op in _IN_LOOPS and arg.shape == node.extent
 
 
-def _earliest(nodes: Sequence[Node]) -> dict[Node, _Place]:
+def _first_row_stage(places: dict[Node, _Place]) -> int:
+    """Return the stage by which all that the rows read of the state, such as slices, is ready."""
+    from_batch: set[Node] = set()
+    for node in places:
+        if node.by_row or not from_batch.isdisjoint(node.args):
+            from_batch.add(node)
+    read = {arg for node in from_batch if node.by_row for arg in _computed(node.args)}
+    return max((places[arg].stage + 1 for arg in read - from_batch), default=0)
+
+
+def _earliest(nodes: Sequence[Node], row_stage: int) -> dict[Node, _Place]:
     places: dict[Node, _Place] = {}
     for node in nodes:
         scan = node.detail[0].number if node.op == "carry" else 0
-        bounds = [_Place(0, 2 * scan + node.timed, 0)]
+        bounds = [_Place(row_stage * node.by_row, 2 * scan + node.timed, 0)]
         for arg in _computed(node.args):
             stage, sweep, turn = places[arg]
             if _crosses_tiles(arg, node):
@@ -179,8 +194,6 @@ def _earliest(nodes: Sequence[Node]) -> dict[Node, _Place]:
             else:
                 bounds.append(_Place(stage, sweep, turn + (not _fuses(arg, node))))
         places[node] = max(bounds)
-        if node.timed and places[node].stage:
-            raise UnsupportedError("A time step that reads a sum over the batch")
     return places
 
 
@@ -194,7 +207,8 @@ def _postponed(
         last[key] = max(last.get(key, place), place)
     places = dict(earliest)
     for node in (node for node in reversed(nodes) if node.op in _MOVABLE):
-        bounds = []
+        # What a scan leaves is in its worker's own memory, which the next tile overwrites.
+        bounds = [last[earliest[node].stage, True, False]] if node.op == "final" else []
         for reader in readers[node]:
             stage, sweep, turn = places[reader]
             if _crosses_tiles(node, reader):

@@ -1,241 +1,354 @@
-"""Symbolic arrays, and an array-API namespace that records what is done with them."""
+"""Tracing: an array-API namespace that records a function's operations as a graph."""
 
+import operator
 from collections.abc import Callable, Sequence
-from functools import partial
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from ann_accel.plan.functions import FUNCTIONS, Axis
 from ann_accel.plan.graph import (
-    BITS,
+    COMPARISONS,
     COUNTERS,
     ELEMENTWISE,
-    MASKS,
+    LOGICAL,
     OPERATIONS,
     ROWS,
     STEPS,
+    UNARY,
     Node,
     Scan,
     Shape,
     UnsupportedError,
 )
+from ann_accel.plan.tracer import BOOL, UINT32, Tracer
 
-_UINT32 = np.dtype(np.uint32)
+Operand = Tracer | float
+
+_FREE_LEAVES = COUNTERS | {"scalar", "height", "constant", "iota", "sparse"}
+# What an operation means when all of its operands are uint32, or when all are masks.
 _ON_BITS = {
-    "add": "bits_add",
-    "multiply": "bits_multiply",
-    "bitwise_xor": "bits_xor",
-    "bitwise_right_shift": "bits_shift",
-    "greater_equal": "bits_at_least",
+    **{"add": "bits_add", "multiply": "bits_multiply", "greater_equal": "bits_at_least"},
+    **{"bitwise_xor": "bits_xor", "bitwise_right_shift": "bits_shift"},
+}
+_ON_MASKS = {
+    **dict.fromkeys(("bitwise_and", "multiply", "minimum"), "logical_and"),
+    **dict.fromkeys(("bitwise_or", "add", "maximum"), "logical_or"),
+    **{"bitwise_xor": "logical_xor", "bitwise_invert": "logical_not"},
+    **{op: op for op in (*COMPARISONS, "divide")},
+}
+_ELEMENTWISE_NAMES = ELEMENTWISE | _ON_BITS.keys() | _ON_MASKS.keys()
+_CONSTANTS = {
+    **{name: np.dtype(name) for name in ("bool", "uint32", "float32", "float64")},
+    **{name: getattr(np, name) for name in ("e", "inf", "nan", "newaxis", "pi", "finfo")},
 }
 
 
-def _operator(op: str, reflected: bool = False) -> Callable[["Symbol", Any], Any]:
-    def method(self: "Symbol", other: Any) -> "Symbol":
-        return self.xp.elementwise(op, *((other, self) if reflected else (self, other)))
-
-    return method
+def _resized(shape: Shape, axis: int, size: int) -> Shape:
+    return (shape[0], size) if axis else (size, shape[1])
 
 
-class Symbol:
-    """Stands for an array, or for a per-step scalar."""
-
-    device = None
-
-    def __init__(self, xp: "Recorder", node: Node, ndim: int, transposed: bool = False) -> None:
-        self.xp, self.node, self.ndim, self.transposed = xp, node, ndim, transposed
-        self.shape = node.shape[::-1] if transposed else node.shape[2 - ndim :]
-        self.dtype = np.dtype(bool) if node.op in MASKS else xp.dtype
-        if node.op in BITS or node.op in COUNTERS:
-            self.dtype = _UINT32
-
-    __add__, __radd__ = _operator("add"), _operator("add", True)
-    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
-    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
-    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
-    __lt__, __le__ = _operator("less"), _operator("less_equal")
-    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
-    __eq__, __ne__ = _operator("equal"), _operator("not_equal")
-    __xor__, __rshift__ = _operator("bitwise_xor"), _operator("bitwise_right_shift")
-
-    def __neg__(self) -> "Symbol":
-        return self.xp.elementwise("negative", self)
-
-    def __pow__(self, power: Any) -> "Symbol":
-        if not isinstance(power, int) or power < 1:
-            raise UnsupportedError("A power other than a positive integer")
-        return self if power == 1 else self * self ** (power - 1)
-
-    def __matmul__(self, other: "Symbol") -> "Symbol":
-        return self.xp.matmul(self, other)
-
-    def __bool__(self) -> bool:
-        raise UnsupportedError("Branching on a value")
-
-    @property
-    def T(self) -> "Symbol":
-        return Symbol(self.xp, self.node, self.ndim, not self.transposed)
-
-    mT = T
+def _are_transposed(arrays: Sequence[Tracer]) -> bool:
+    """Return whether the arrays are transposed views. No kernel can combine the two kinds."""
+    kinds = {x.transposed for x in arrays if x.node.shape != (1, 1)}
+    if len(kinds) > 1:
+        raise UnsupportedError(
+            "Combining columns with a transpose, or with a vector that has an entry for each row "
+            "(give that one keepdims=True or [:, None])"
+        )
+    return any(kinds)
 
 
-class Recorder:
-    """The namespace of symbols. An operation that is repeated is recorded once."""
+class TracingNamespace:
+    """The `xp` of a function that is being traced. A repeated operation is recorded once.
 
-    finfo, uint32 = np.finfo, _UINT32
+    Its methods are the functions that record nodes, and `functions.FUNCTIONS` has those that are
+    composed of them. The other parameters are those of `trace`.
+    """
 
     def __init__(self, dtype: np.dtype[Any], sharded: bool) -> None:
         self.dtype, self._sharded = dtype, sharded
-        self._nodes: dict[tuple[Any, ...], Node] = {}
-        self._scans = 0
-        self.carry_stores: list[Node] = []
+        self._nodes: dict[tuple[object, ...], Node] = {}
+        self._scans, self._is_scanning = 0, False
+        self._carry_stores: list[Node] = []
+        self.heights = {
+            size: Tracer(self, self.record("height", (), (1, 1), size), 0) for size in (ROWS, STEPS)
+        }
 
-    def __getattr__(self, name: str) -> Callable[..., Symbol]:
-        if name not in ELEMENTWISE:
+    def __getattr__(self, name: str) -> Any:
+        if name in _CONSTANTS:
+            return _CONSTANTS[name]
+        if name not in FUNCTIONS and name not in _ELEMENTWISE_NAMES:
             raise UnsupportedError(f"xp.{name}")
-        return partial(self.elementwise, name)
 
-    def record(self, op: str, args: Sequence[Node], shape: Shape, detail: Any = None) -> Node:
-        leaf = op in ("scalar", "constant", "iota", "sparse") or op in COUNTERS
-        free = leaf or (op in OPERATIONS and all(arg.free for arg in args))
-        key = (op, tuple(args), shape, detail)
-        return self._nodes.setdefault(key, Node(*key, free=free))
+        def function(*args: Any, **options: Any) -> Tracer:
+            try:
+                if name in FUNCTIONS:
+                    return FUNCTIONS[name](self, *args, **options)
+                return self.elementwise(name, *args, **options)
+            except UnsupportedError as error:
+                raise UnsupportedError(error.args[0], f"xp.{name}") from None
+            except TypeError as error:
+                raise UnsupportedError(f"This call ({error})", f"xp.{name}") from error
 
-    def inputs(self, op: str, shapes: Sequence[tuple[int, ...]]) -> list[Symbol]:
-        symbols = []
+        return function
+
+    def record(self, op: str, args: Sequence[Node], shape: Shape, detail: object = None) -> Node:
+        free = op in _FREE_LEAVES or (op in OPERATIONS and all(arg.free for arg in args))
+        key = (op, *args, shape, repr(detail))  # The text tells 0.0 from -0.0.
+        return self._nodes.setdefault(key, Node(op, tuple(args), shape, detail, free))
+
+    def inputs(self, op: str, shapes: Sequence[tuple[int, ...]]) -> list[Tracer]:
+        tracers = []
         for i, shape in enumerate(shapes):
-            height, width = (1, 1, *shape)[-2:]
-            symbols.append(Symbol(self, self.record(op, (), (height, width), i), len(shape)))
-        return symbols
+            height, width = (1,) * (2 - len(shape)) + shape
+            tracers.append(Tracer(self, self.record(op, (), (height, width), i), len(shape)))
+        return tracers
 
-    def node(self, value: Symbol | float, bits: bool = False) -> Node:
-        if not isinstance(value, Symbol):
-            if bits:
-                return self.record("bits_constant", (), (1, 1), int(value))
-            return self.record("constant", (), (1, 1), float(value))
-        if value.node.op == "sparse":
+    def _check_outside_scan(self, what: str) -> None:
+        """Eager execution gives a scan's step the rows of one time, but tracing gives it all."""
+        if self._is_scanning:
+            raise UnsupportedError(f"{what} within xp.scan")
+
+    def asarray(self, value: Any, dtype: DTypeLike | None = None, *, device: None = None) -> Tracer:
+        if isinstance(value, np.ndarray | np.generic) and not value.ndim:
+            value = value.item()
+        if isinstance(value, Real):
+            constant = Tracer(self, self.record("constant", (), (1, 1), float(value)), 0)
+            value = constant != 0.0 if isinstance(value, bool) else constant
+        elif not isinstance(value, Tracer):
+            raise UnsupportedError(f"A constant of type {type(value).__name__}")
+        elif value.node.op == "sparse":
             raise UnsupportedError("Sparse data outside a matrix product")
-        if value.transposed:
-            raise UnsupportedError("A transpose outside a matrix product")
-        return value.node
+        elif value.node.op == "height":
+            self._check_outside_scan("Arithmetic on the number of rows")
+        return value if dtype is None else self.astype(value, dtype)
 
-    def elementwise(self, op: str, *values: Symbol | float) -> Symbol:
-        integers = [value.dtype == _UINT32 for value in values if isinstance(value, Symbol)]
-        bits = any(integers)
-        if bits:
-            if not (op in _ON_BITS and all(integers)):
-                raise UnsupportedError(f"{op} on these uint32 values")
-            op = _ON_BITS[op]
-        if op not in OPERATIONS:
-            raise UnsupportedError(f"{op} on floats")
-        args = [self.node(value, bits) for value in values]
-        heights, widths = ({arg.shape[axis] for arg in args} - {1} for axis in (0, 1))
+    def astype(self, x: Operand, dtype: DTypeLike, *, copy: object = True) -> Tracer:
+        x, dtype = self.asarray(x), np.dtype(dtype)
+        if x.dtype == dtype:
+            return x
+        if x.dtype == UINT32 or dtype not in (BOOL, self.dtype):
+            raise UnsupportedError(f"A cast from {x.dtype} to {dtype}, by xp.astype or dtype=,")
+        return x != 0.0 if dtype == BOOL else self.where(x, 1.0, 0.0)
+
+    def as_floats(self, x: Operand) -> Tracer:
+        return self.astype(x, self.dtype)
+
+    def _in_memory(self, x: Tracer) -> Node:
+        """Return a node that has a buffer, as the operands of products and windows need."""
+        node = self.as_floats(x).node
+        return self.record("copy", (node,), node.shape) if node.free else node
+
+    def elementwise(self, op: str, *values: Any) -> Tracer:
+        """Record an operation, with NumPy's rules for mixing numbers, masks and floats."""
+        arity = 1 if op in UNARY or op == "bitwise_invert" else 3 if op == "where" else 2
+        if len(values) != arity:
+            raise UnsupportedError(f"A call with {len(values)} arguments")
+        operands = [self.asarray(value) for value in values]
+        dtypes = {x.dtype for x in operands}
+        if UINT32 in dtypes:
+            if op not in _ON_BITS:
+                raise UnsupportedError("A uint32 operand")
+            return self._broadcast(_ON_BITS[op], [*map(self._as_bits, values)])
+        if op == "where":
+            mask, a, b = operands
+            result = self._broadcast(op, [self.astype(mask, BOOL), *map(self.as_floats, (a, b))])
+            return result != 0.0 if a.dtype == b.dtype == BOOL else result
+        if dtypes == {BOOL} and op not in LOGICAL:
+            # Comparisons of the scalars give Python's bools, whose + and ~ differ from NumPy's.
+            are_plain = all(x.node.free and not x.ndim for x in operands)
+            if op not in _ON_MASKS or (are_plain and op in ("add", "bitwise_invert")):
+                raise UnsupportedError("Arithmetic on masks alone")
+            op = _ON_MASKS[op]
+        if op not in ELEMENTWISE:
+            raise UnsupportedError("A floating-point operand")
+        dtype = BOOL if op in LOGICAL else self.dtype
+        return self._broadcast(op, [self.astype(x, dtype) for x in operands])
+
+    def _as_bits(self, value: Any) -> Tracer:
+        if isinstance(value, Integral):
+            return Tracer(self, self.record("bits_constant", (), (1, 1), int(value)), 0)
+        return self.astype(value, UINT32)
+
+    def _broadcast(self, op: str, operands: Sequence[Tracer], *also: Tracer) -> Tracer:
+        """Record an operation whose shape is that of its operands, and `also` of these arrays."""
+        arrays = [*operands, *also]
+        transposed = _are_transposed(arrays)
+        heights, widths = ({x.node.shape[axis] for x in arrays} - {1} for axis in (0, 1))
         if len(heights) > 1 or len(widths) > 1:
-            raise ValueError(f"Shapes {[arg.shape for arg in args]} do not broadcast in {op}.")
-        node = self.record(op, args, (min(heights, default=1), min(widths, default=1)))
-        return Symbol(self, node, max(getattr(value, "ndim", 0) for value in values))
+            raise UnsupportedError(f"Broadcasting {' with '.join(map(repr, arrays))}")
+        shape = min(heights, default=1), min(widths, default=1)
+        node = self.record(op, [x.node for x in operands], shape)
+        return Tracer(self, node, max(x.ndim for x in arrays), transposed)
 
-    def astype(self, x: Symbol, dtype: np.dtype[Any]) -> Symbol:
-        if dtype != self.dtype or x.dtype == _UINT32:
-            raise UnsupportedError(f"A cast from {x.dtype} to {dtype}")
-        return x if x.dtype == dtype else self.where(x, 1.0, 0.0)
+    def size_of(self, entry: Any) -> int:
+        """Return the size that an entry of a shape stands for, which may be ROWS or STEPS."""
+        if isinstance(entry, Tracer) and entry.node.op == "height":
+            return entry.node.detail
+        if operator.index(entry) < 1:
+            raise UnsupportedError(f"An axis of size {entry}")
+        return operator.index(entry)
 
-    def arange(self, stop: int, *, dtype: np.dtype[Any], device: None = None) -> Symbol:
-        if stop < 0 and dtype == _UINT32:  # a batch's height; only `reshape` takes the result
-            return Symbol(self, self.record("row_number", (), (stop, 1)), 1, transposed=True)
-        if stop < 0 or dtype not in (self.dtype, _UINT32):
-            raise UnsupportedError(f"This range of {dtype}")
-        op = "column_number" if dtype == _UINT32 else "iota"
-        return Symbol(self, self.record(op, (), (1, stop)), 1)
-
-    def reshape(self, x: Symbol, shape: Shape) -> Symbol:
-        if (x.node.op, shape) != ("row_number", (-1, 1)):
-            raise UnsupportedError(f"A reshape to {shape}")
-        return Symbol(self, x.node, 2)
+    def arange(self, stop: Any, *, dtype: DTypeLike | None = None, device: None = None) -> Tracer:
+        size = self.size_of(stop)
+        if size > 0:
+            op = "column_number" if dtype == UINT32 else "iota"
+            return self.asarray(Tracer(self, self.record(op, (), (1, size)), 1), dtype)
+        self._check_outside_scan("xp.arange over the rows")
+        if dtype != UINT32:
+            raise UnsupportedError("xp.arange over the rows, other than in uint32,")
+        return Tracer(self, self.record("row_number", (), (size, 1)), 1, transposed=True)
 
     def full(
-        self, shape: tuple[int], value: Symbol, *, dtype: np.dtype[Any], device: None = None
-    ) -> Symbol:
-        if not (shape == (1,) and dtype == _UINT32 and self.node(value).free):
-            raise UnsupportedError("xp.full, other than of one uint32 from the scalars")
-        return Symbol(self, self.record("to_bits", (self.node(value),), (1, 1)), 1)
+        self, shape: Any, fill_value: Operand, dtype: DTypeLike | None = None, device: None = None
+    ) -> Tracer:
+        sizes = [*map(self.size_of, shape if isinstance(shape, Sequence) else [shape])]
+        value = self.asarray(fill_value)
+        if dtype == UINT32 and sizes == [1] and value.node.free and not value.ndim:
+            return Tracer(self, self.record("to_bits", (self.as_floats(value).node,), (1, 1)), 1)
+        height, width = (1, 1, *sizes)[-2:]
+        if len(sizes) > 2 or max(height, width) < 0:
+            raise UnsupportedError("This shape for xp.full")
+        node = Node("constant", (), (width, height) if width < 0 else (height, width))
+        like = Tracer(self, node, len(sizes), width < 0)
+        return self.full_like(like, value, value.dtype if dtype is None else dtype)
+
+    def full_like(
+        self, x: Tracer, fill_value: Operand, dtype: DTypeLike | None = None, device: None = None
+    ) -> Tracer:
+        filled = self._broadcast("positive", [self.as_floats(fill_value)], x)
+        return self.astype(filled, x.dtype if dtype is None else dtype)
+
+    def window(self, x: Tracer, axis: int, start: int, size: int) -> Node:
+        """Return `size` rows or columns of x's matrix, from `start` on."""
+        if size == x.node.shape[axis]:
+            return x.node
+        shape, corner = _resized(x.node.shape, axis, size), _resized((0, 0), axis, start)
+        return self.record("window", (self._in_memory(x),), shape, corner)
+
+    def concat(self, arrays: Sequence[Tracer], axis: int = 0) -> Tracer:
+        """Widen each array to the result's shape, and then choose among them by position."""
+        parts = [self.as_floats(x) for x in arrays]
+        transposed, ndim = _are_transposed(parts), parts[0].ndim
+        along = range(2 - ndim, 2)[axis] ^ transposed if axis is not None else 0
+        sizes = [x.node.shape[along] for x in parts]
+        shapes = {(x.ndim, _resized(x.node.shape, along, sum(sizes))) for x in parts}
+        if axis is None or min(sizes) < 0 or len(shapes) > 1:
+            raise UnsupportedError(f"xp.concat of {parts} along {axis=}")
+        (_, shape), line = shapes.pop(), _resized((1, 1), along, sum(sizes))
+        position = self.record("column_number" if along else "row_number", (), line)
+        for i, x in enumerate(parts):
+            start = sum(sizes[:i])
+            widened = x.node if sizes[i] == 1 else self.window(x, along, -start, sum(sizes))
+            if not i:
+                joined = widened
+                continue
+            reached = self.record("bits_at_least", (position, self._as_bits(start).node), line)
+            joined = self.record("where", (reached, widened, joined), shape)
+        result = Tracer(self, joined, ndim, transposed)
+        return result != 0.0 if all(self.asarray(x).dtype == BOOL for x in arrays) else result
 
     def scan(
         self,
         step: Callable[..., Any],
-        start: Sequence[Symbol | int],
-        inputs: Sequence[Sequence[Symbol]],
+        start: Sequence[Tracer | int],
+        inputs: Sequence[Sequence[Tracer]],
         reverse: bool = False,
-    ) -> tuple[list[Symbol], Any]:
-        """Record one time step, whose values stand for those of all steps."""
+    ) -> tuple[list[Tracer], Any]:
+        """Record one time step, whose values stand for those of all steps. See `Packed.scan`."""
+        self._check_outside_scan("Another scan")
         scan = Scan(self._scans, reverse)
         self._scans += 1
         carries = []
         for i, value in enumerate(start):
-            first, width = (0.0, value) if isinstance(value, int) else (value, value.shape[1])
-            home = self.record("start", (self.node(first),), (ROWS, width), (scan, i))
+            width = value if isinstance(value, int) else value.sizes[-1]
+            first = self.asarray(0.0) if isinstance(value, int) else value
+            node = first.node if isinstance(value, int) else self._carried(first, (ROWS, width))
+            home = self.record("start", (node,), (ROWS, width), (scan, i))
             carries.append(self.record("carry", (home,), (STEPS, width), (scan, i)))
-        following, outputs = step([Symbol(self, node, 2) for node in carries], *inputs)
+        self._is_scanning = True
+        following, outputs = step([Tracer(self, node, 2) for node in carries], *inputs)
+        self._is_scanning = False
+        if any(x.sizes[:1] != (STEPS,) for group in outputs for x in group):
+            raise UnsupportedError("An output of xp.scan that lacks a row for each sequence")
         stores = [
-            self.record("store_carry", (self.node(new), old), old.shape)
+            self.record("store_carry", (self._carried(new, old.shape), old), old.shape)
             for new, old in zip(following, carries, strict=True)
         ]
-        self.carry_stores += stores
+        self._carry_stores += stores
         finals = [self.record("final", (store,), store.start.shape) for store in stores]
-        return [Symbol(self, node, 2) for node in finals], outputs
+        return [Tracer(self, node, 2) for node in finals], outputs
 
-    def matmul(self, a: Symbol, b: Symbol) -> Symbol:
-        if a.shape[1] != b.shape[0]:
-            raise ValueError(f"Shapes {a.shape} and {b.shape} cannot be multiplied.")
+    def _carried(self, value: Tracer, shape: Shape) -> Node:
+        if (x := self.asarray(value)).sizes != shape or x.dtype != self.dtype:
+            raise UnsupportedError(f"Carrying {x} through xp.scan")
+        return x.node
+
+    def matmul(self, a: Tracer, b: Tracer) -> Tracer:
+        is_sparse = isinstance(a, Tracer) and a.node.op == "sparse"
+        a, b = a if is_sparse else self.as_floats(a), self.as_floats(b)
         form = ("aT" if a.transposed else "a") + ("bT" if b.transposed else "b")
-        fits = b.node.by_row if a.transposed else b.node.op == "state"
-        if not (a.node.by_row and fits):
-            raise UnsupportedError("A product other than rows by state, or rows.T by rows")
-        return Symbol(self, self._product((a.node, b.node), (a.shape[0], b.shape[1]), form), 2)
+        if a.ndim == 2 and b.ndim and a.sizes[1] == b.sizes[0] and a.node.by_row:
+            if b.ndim == 1:
+                return self.sum(a * b, axis=1)
+            if form != "aTbT" and not (is_sparse and form == "abT"):
+                args = a.node if is_sparse else self._in_memory(a), self._in_memory(b)
+                if b.node.by_row == a.transposed:
+                    return Tracer(self, self._product(args, (a.sizes[0], b.sizes[1]), form), 2)
+        raise UnsupportedError(f"The matrix product (xp.matmul) of {a} and {b}")
 
     def _product(self, args: Sequence[Node], shape: Shape, form: str) -> Node:
+        if shape[0] > 0:
+            self._check_outside_scan("A sum over the batch")
         if self._sharded and shape[0] > 0:
-            pieces = self.record("shard_products", args, shape, form)
-            return self.record("shard_total", (pieces,), shape)
+            partial_sums = self.record("shard_products", args, shape, form)
+            return self.record("shard_total", (partial_sums,), shape)
         return self.record("product", args, shape, form)
 
-    def sum(self, x: Symbol, *, axis: int | None = None, keepdims: bool = False) -> Symbol:
-        node = self.node(x)
-        if axis is None:
-            node = self.sum(x, axis=0).node if node.by_row else node
-            pieces = self.record("tile_sums", (node,), node.shape)
-            return Symbol(self, self.record("total", (pieces,), (1, 1)), x.ndim if keepdims else 0)
-        if axis == 0 and node.by_row:
-            return Symbol(self, self._product((node,), (1, x.shape[1]), "1b"), 2 if keepdims else 1)
-        return self._reduce_rows("row_sum", x, axis, keepdims)
+    def reduced_axes(self, x: Tracer, axis: Axis) -> set[int]:
+        axes = range(x.ndim) if axis is None else axis if isinstance(axis, Sequence) else [axis]
+        return {range(x.ndim)[each] for each in axes}
 
-    def max(self, x: Symbol, *, axis: int | None = None, keepdims: bool = False) -> Symbol:
-        return self._reduce_rows("row_max", x, axis, keepdims)
+    def sum(self, x: Tracer, axis: Axis = None, *, keepdims: bool = False) -> Tracer:
+        return self._reduce("sum", self.as_floats(x), axis, keepdims)
 
-    def argmax(self, x: Symbol, *, axis: int | None = None, keepdims: bool = False) -> Symbol:
-        """Return the first largest column's number, as a float."""
-        smaller = x < self.max(x, axis=axis, keepdims=keepdims)
-        columns = self.where(smaller, x.shape[1], self.arange(x.shape[1], dtype=self.dtype))
-        return -self.max(-columns, axis=axis, keepdims=keepdims)
+    def max(self, x: Tracer, axis: Axis = None, *, keepdims: bool = False) -> Tracer:
+        return self.astype(self._reduce("max", self.as_floats(x), axis, keepdims), x.dtype)
 
-    def updates(self, state: Sequence[Symbol], new_state: Sequence[Symbol]) -> list[Node]:
+    def _reduce(self, name: str, x: Tracer, axis: Axis, keepdims: bool) -> Tracer:
+        node, axes = x.node, self.reduced_axes(x, axis)
+        along = {x.matrix_axis(each) for each in axes}
+        whole = len(axes) == x.ndim
+        if node.by_row and along == {1}:
+            node = self.record(f"row_{name}", (node,), (node.shape[0], 1))
+        elif name == "sum" and (whole or (node.by_row and along)):
+            if node.by_row:
+                node = self._product((self._in_memory(x),), (1, node.shape[1]), "1b")
+            if whole:
+                node = self.record(
+                    "total", (self.record("tile_sums", (node,), node.shape),), (1, 1)
+                )
+        else:
+            raise UnsupportedError(f"xp.{name} of {x} along {axis=}")
+        result = Tracer(self, node, x.ndim, x.transposed)
+        return result if keepdims else self.squeeze(result, [*axes])
+
+    def updates(self, state: Sequence[Node], new_state: Sequence[Tracer]) -> list[Node]:
         """Return the stores that overwrite the state, and those of every scan."""
         stores = []
-        for i, (old, new) in enumerate(zip(state, new_state, strict=True)):
-            if new.shape != old.shape:
-                raise ValueError(f"State {i} has shape {old.shape}, but becomes {new.shape}.")
-            if new is not old:
-                stores.append(self.record("store_state", (self.node(new),), old.node.shape, i))
-        return stores + self.carry_stores
-
-    def _reduce_rows(self, op: str, x: Symbol, axis: int | None, keepdims: bool) -> Symbol:
-        if not (self.node(x).by_row and axis in (1, -1) and keepdims):
-            raise UnsupportedError(f"A reduction with {axis=} and {keepdims=} of shape {x.shape}")
-        return Symbol(self, self.record(op, (x.node,), (x.shape[0], 1)), 2)
+        for i, (old, new) in enumerate(zip(state, map(self.as_floats, new_state), strict=True)):
+            if new.node.shape != old.shape or new.transposed:
+                raise UnsupportedError(f"Replacing state {i} by a transpose or a new shape, {new},")
+            if new.node is not old:
+                stores.append(self.record("store_state", (new.node,), old.shape, i))
+        return stores + self._carry_stores
 
 
 def trace(
-    function: Callable[..., tuple[Sequence[Symbol], Symbol]],
+    function: Callable[..., tuple[Sequence[Tracer], Tracer]],
     dtype: np.dtype[Any],
     state_shapes: Sequence[tuple[int, ...]],
     data_shapes: Sequence[Shape],
@@ -246,14 +359,24 @@ def trace(
     """Record `function(xp, state, data, scalars)`. Return its state's nodes and its stores.
 
     If `sharded`, sums over the batch are taken shard by shard where the rows are, so that workers
-    exchange partial sums instead of rows. If `sparse`, the first data array is.
+    exchange partial sums instead of rows. If `sparse`, the first data array is a CSR matrix.
+
+    Every failure is an UnsupportedError. If the function itself is at fault, eager execution
+    raises the original error.
     """
-    xp = Recorder(dtype, sharded)
-    state, data = xp.inputs("state", state_shapes), xp.inputs("data", data_shapes)
-    if sparse:
-        data[:1] = xp.inputs("sparse", data_shapes[:1])
-    new_state, output = function(xp, state, data, xp.inputs("scalar", [()] * n_scalars))
-    if not (output.node.by_row or output.ndim == 0):
-        raise UnsupportedError(f"An output of shape {output.shape}")
-    stores = [xp.record("store_output", (xp.node(output),), output.node.shape)]
-    return [symbol.node for symbol in state], stores + xp.updates(state, new_state)
+    xp = TracingNamespace(dtype, sharded)
+    try:
+        state, data = xp.inputs("state", state_shapes), xp.inputs("data", data_shapes)
+        if sparse:
+            data[:1] = xp.inputs("sparse", data_shapes[:1])
+        nodes = [x.node for x in state]
+        new_state, output = function(xp, state, data, xp.inputs("scalar", [()] * n_scalars))
+        output = xp.as_floats(output)
+        if output.ndim and (output.transposed or not output.node.by_row):
+            raise UnsupportedError(f"An output that is {output}")
+        store = xp.record("store_output", (output.node,), output.node.shape)
+        return nodes, [store, *xp.updates(nodes, new_state)]
+    except (UnsupportedError, MemoryError):
+        raise
+    except Exception as error:  # Python names the operator, method or keyword that a tracer lacks.
+        raise UnsupportedError(f"A function whose tracing raises {error!r}") from error

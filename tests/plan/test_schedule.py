@@ -59,22 +59,6 @@ def test_a_very_deep_network_is_scheduled():
     assert sum(node.op == "store_state" for node in plan.nodes) == 1200
 
 
-@pytest.mark.parametrize(
-    ("formula", "named"),
-    [
-        (lambda xp, x, w: xp.sin(x), "xp.sin"),
-        (lambda xp, x, w: x if xp.sum(x) > 0 else -x, "Branching"),
-        (lambda xp, x, w: xp.sum(x, axis=1), "keepdims=False"),
-        (lambda xp, x, w: x @ (2 * w), "product"),
-        (lambda xp, x, w: w + w.T, "transpose"),
-        (lambda xp, x, w: x**0.5, "power"),
-    ],
-)
-def test_what_is_not_covered_is_refused_by_name(formula, named):
-    with pytest.raises(UnsupportedError, match=named):
-        trace(lambda xp, s, d, _: (s, formula(xp, d[0], s[0])), FLOAT, [(3, 3)], [(ROWS, 3)], 0)
-
-
 def test_state_is_not_overwritten_under_a_reader():
     recorded = trace(lambda xp, s, d, _: ([2 * s[0]], d[0] @ s[0]), FLOAT, [(3, 3)], [(ROWS, 3)], 0)
     with pytest.raises(UnsupportedError, match="still reads"):

@@ -85,6 +85,12 @@ def log1p(x: Value) -> Value:
     return x.where(kept.equal(0.0), log(1.0 + x) * correction)
 
 
+def rint(x: Value) -> Value:
+    """Round half to even, by adding a number so large that no fraction fits beside it."""
+    size, whole = x.intrinsic("fabs"), 2.0 ** _format(x).nmant
+    return ((size + whole) - whole).intrinsic("copysign", x).where(size < whole, x)
+
+
 def maximum(a: Value, b: Value) -> Value:
     """Return NaN where either is NaN: dropping it would hide divergence."""
     return b.where(b.not_equal(b), a.at_least(b))
@@ -100,14 +106,22 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "multiply": operator.mul,
     "divide": operator.truediv,
     "negative": lambda x: -0.0 - x,
+    "positive": lambda x: x,
     "abs": lambda x: x.intrinsic("fabs"),
     "sqrt": lambda x: x.intrinsic("sqrt"),
+    "sin": lambda x: x.intrinsic("sin"),
+    "cos": lambda x: x.intrinsic("cos"),
+    "pow": lambda x, y: x.intrinsic("pow", y),
     "equal": Value.equal,
     "not_equal": Value.not_equal,
     "less": operator.lt,
     "less_equal": operator.le,
     "greater": operator.gt,
     "greater_equal": operator.ge,
+    "logical_and": operator.and_,
+    "logical_or": operator.or_,
+    "logical_xor": operator.xor,
+    "logical_not": lambda mask: mask ^ 1,
     "where": lambda mask, a, b: a.where(mask, b),
     "to_bits": lambda x: x.convert("fptoui", INT32),
     "bits_add": operator.add,
@@ -115,6 +129,6 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "bits_xor": operator.xor,
     "bits_shift": Value.shift_unsigned,
     "bits_at_least": Value.reaches_unsigned,
-    **{f.__name__: f for f in (exp, expm1, tanh, log, log1p, maximum, minimum)},
+    **{f.__name__: f for f in (exp, expm1, tanh, log, log1p, rint, maximum, minimum)},
 }
-SERIES = frozenset({"exp", "expm1", "tanh", "log", "log1p"})
+SERIES = frozenset({"exp", "expm1", "tanh", "log", "log1p", "sin", "cos", "pow"})

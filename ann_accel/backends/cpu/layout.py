@@ -101,7 +101,7 @@ class Layout:
         self.rounds = may_round and not (cached or plan.timed)
         self.looks_ahead = not (cached or shards)  # whether products prefetch their left operand
         rounded = [node for node in products if self.rounds and not node.is_sparse_product]
-        self._shared = plan.read_later(ignoring=rounded)
+        self._shared = plan.read_later(ignoring=rounded) | weights
 
         self.buffers = {node: self._whole(node, node.shape) for node in plan.state}
         self._add_copies(products, rounded)

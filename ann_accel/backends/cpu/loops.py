@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ann_accel.backends.cpu import elementary
 from ann_accel.backends.cpu.frame import Frame, Tile
 from ann_accel.backends.cpu.values import DOUBLE, INT32, Index, Pointer, Value
-from ann_accel.plan.graph import COPIES, COUNTERS, MASKS, ROW_REDUCTIONS, Node
+from ann_accel.plan.graph import COPIES, COUNTERS, MASKS, ROW_REDUCTIONS, STEPS, Node
 from ann_accel.plan.schedule import Kernel
 
 # A body of up to this many operations is repeated across a panel, or the loop would cost more.
@@ -74,8 +74,12 @@ class Loop:
         if node.op == "scalar":
             row = self._frame.array("scalars", DOUBLE) + self._frame.step * self._n_scalars
             return (row + node.detail).load()
+        if node.op == "height":
+            rows = self._frame.of_step("totals" if node.detail == STEPS else "counts")
+            return rows.convert("sitofp", DOUBLE)
         if not node.args:
-            return self._emit.value(node.detail or 0, INT32 if node.op in COUNTERS else DOUBLE)
+            number = 0 if node.detail is None else node.detail
+            return self._emit.value(number, INT32 if node.op in COUNTERS else DOUBLE)
         return elementary.OPERATIONS[node.op](*map(self._scalar, node.args))
 
     def _spread(self, scalar: Value) -> Value:
@@ -126,6 +130,8 @@ class Loop:
                 known[node] = self._total(node.args[0])
             elif node.op == "shard_total":
                 known[node] = self._shard_total(node.args[0], at)
+            elif node.op == "window":
+                known[node] = self._window(node, at)
             elif node.op in _REDUCTIONS:
                 reduction, total = _REDUCTIONS[node.op], accumulators[node]
                 term = self._without_padding(self._value(node.args[0], at, known), at, reduction)
@@ -164,6 +170,28 @@ class Loop:
                 value = view.at(row, at.panel, at.offset).load(self._lanes)
             value = value.not_equal(0.0) if node.op in MASKS else value
         return known.setdefault(node, value)
+
+    def _window(self, node: Node, at: Position) -> Value:
+        """Load the two vectors that the wanted one straddles, or the nearest that exist."""
+        (source,), (down, across) = node.args, node.detail
+        value, view, row = self._emit.value, self._views[source], at.row
+        if not node.by_row and source.shape[0] > 1:
+            top = self._tile.first_row
+            row = value(top + row + down).at_least(0).at_most(source.shape[0] - 1) - top
+        columns, lanes = self._frame.layout.buffers[source].columns, self._lanes
+        shift = across % lanes
+
+        def load(distance: int) -> Value:
+            column = value(at.panel * self._columns.panel_width + at.offset + distance)
+            column = column.at_least(0) if distance < 0 else column
+            return view.cell(columns, row, column.at_most((columns.vectors - 1) * lanes)).load(
+                lanes
+            )
+
+        first = load(across - shift)
+        if not shift:
+            return first
+        return first.shuffle(range(shift, shift + lanes), load(across - shift + lanes))
 
     def _column_numbers(self, at: Position) -> Value:
         return self._frame.column_numbers(at.panel * self._columns.panel_width + at.offset)

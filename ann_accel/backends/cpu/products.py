@@ -127,12 +127,13 @@ def _rows_by_weights(frame: Frame, node: Node, tile: Tile) -> Product:
 def _sum_over_rows(frame: Frame, node: Node, tile: Tile) -> Product:
     emit, layout, c = frame.emit, frame.layout, frame.layout.buffers[node]
     operands = layout.paired if layout.rounds else layout.buffers
-    a, b = operands[node.args[0]], frame.view(operands[node.args[-1]])
+    first_row = tile.first_row if node.by_row else 0  # of the operands; a shard sums its own
+    a, b = operands[node.args[0]], frame.view(operands[node.args[-1]], first_row)
     if node.detail == "1b":
         one = emit.value(bfloat16.PAIR_OF_ONES if layout.rounds else 1.0, frame.real)
         left = Left(emit.variable(one), 0, 0, DEPTH_BLOCK, 0)
     else:
-        origin = frame.view(a).origin + (0 if node.by_row else tile.first_row)
+        origin = frame.view(a, first_row).origin + (0 if node.by_row else tile.first_row)
         left = Left(origin, 1, a.row_stride, DEPTH_BLOCK, DEPTH_BLOCK * a.row_stride)
     if node.by_row:
         sums = frame.view(c)

@@ -3,6 +3,7 @@
 The IR is written as text. llvmlite's own builder takes as long as LLVM then needs to compile it.
 """
 
+import ctypes
 import operator
 import struct
 from collections.abc import Callable, Sequence
@@ -35,7 +36,7 @@ class Type(NamedTuple):
             return f"splat ({self.name} {element.literal(number)})"
         if self.name not in _FLOATS:
             return str(int(number))
-        exact = float(np.float32(number)) if self == FLOAT else number
+        exact = ctypes.c_float(number).value if self == FLOAT else number
         return f"0x{struct.pack('>d', exact).hex()}"
 
 
@@ -64,7 +65,7 @@ def _arithmetic(on_ints: str, on_floats: str = "", reflected: bool = False) -> C
     return method
 
 
-# What is worked out here is work that LLVM is spared. Only indices are, and none is negative.
+# Arithmetic on constant indices is done here, to save LLVM's time. No dividend is negative.
 _FOLDED = {
     "add": operator.add,
     "sub": operator.sub,

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from ann_accel.backends.compiled import Source
 from ann_accel.backends.cuda import device
 from ann_accel.forking import held_across_fork
+from ann_accel.plan.graph import UnsupportedError
 
 ROWS = 5  # a whole tile and a part of one
 # The error allowed in each array, as a share of what the rows have added to it. Rounding is allowed
@@ -80,11 +81,14 @@ def warn_of(error: Exception) -> None:
 
 @contextmanager
 def tolerating(is_optional: bool) -> Iterator[None]:
-    """Where compiled code `is_optional`, turn a failure to get it into a warning."""
+    """Where compiled code `is_optional`, turn a failure to get it into a warning.
+
+    A function that cannot be compiled is not a failure of the GPU, so the caller gets that error.
+    """
     try:
         yield
     except Exception as error:
-        if not is_optional or device.is_passing(error):
+        if not is_optional or isinstance(error, UnsupportedError) or device.is_passing(error):
             raise
         warn_of(error)
 

@@ -11,7 +11,7 @@ from ann_accel.backends.cuda.blocks import Block
 from ann_accel.backends.cuda.launches import THREADS
 from ann_accel.backends.cuda.layout import ROW_ALIGNMENT, Buffer, home
 from ann_accel.backends.cuda.scalars import StepTable
-from ann_accel.plan.graph import BITS, COPIES, COUNTERS, MASKS, ROW_REDUCTIONS, Node
+from ann_accel.plan.graph import BITS, COPIES, COUNTERS, MASKS, ROW_REDUCTIONS, UNARY, Node
 
 FEWEST_PACKED_COLUMNS = 32  # A narrower loop is done sooner with a thread for each element.
 
@@ -20,13 +20,16 @@ _INFIX = {
     **{"equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<="},
     **{"greater": ">", "greater_equal": ">="},
     **{"bits_add": "+", "bits_multiply": "*", "bits_xor": "^", "bits_shift": ">>"},
-    "bits_at_least": ">=",
+    **{"bits_at_least": ">=", "logical_and": "&&", "logical_or": "||", "logical_xor": "!="},
 }
 OPERATIONS = {
     **{name: f"{{0}} {symbol} {{1}}" for name, symbol in _INFIX.items()},
-    **{name: f"{name}({{0}})" for name in ("sqrt", "exp", "expm1", "log", "log1p", "tanh")},
+    **{name: f"{name}({{0}})" for name in UNARY},  # Most have the same name in C.
+    "pow": "pow({0}, {1})",
     "to_bits": "(unsigned){0}",
     "negative": "-{0}",
+    "positive": "{0}",
+    "logical_not": "!{0}",
     "abs": "fabs({0})",
     "where": "{0} ? {1} : {2}",
     # fmax and fmin would drop a NaN, and so hide divergence.
@@ -50,6 +53,10 @@ def literal(number: float) -> str:
     return f"{'-' * (number < 0)}__uint_as_float({bits})"
 
 
+def _clamped(index: str, last: int) -> str:
+    return f"((int)({index}) < 0 ? 0 : lesser({index}, {last}))"
+
+
 class Loop:
     """Emits one kernel of elementwise operations over a block's tile."""
 
@@ -59,6 +66,7 @@ class Loop:
         self._width = self._nodes[0].extent[1]
         self._row = block.at(block.row)
         self._inputs = [n for n in block.layout.inputs(block.kernel) if n.op != "tile_sums"]
+        self._windows = [node for node in self._nodes if node.op == "window"]
         self._size = self._pack_size()
         self._known: dict[Node, str] = {}
 
@@ -87,7 +95,9 @@ class Loop:
             if node not in totals and (node.op == "store_output" or block.layout.destinations(node))
         ]
         with block.each_pack(self._width, size) as first:
-            loaded = {node: self._load(node, first) for node in self._inputs}
+            sliced = {node.args[0] for node in self._windows}
+            loaded = {node: self._load(node, first) for node in self._inputs if node not in sliced}
+            loaded |= {node: self._load_window(node, first) for node in self._windows}
             results = {node: emit.packs(size) for node in stored}
             with emit.unrolled(size) as i:
                 column = emit.let("int", f"{first} + {i}")
@@ -109,6 +119,19 @@ class Loop:
         row = "0" if height == 1 else self._row
         return self._emit.let(f"const Pack<{size}>", self._block.load(node, row, column, size))
 
+    def _load_window(self, node: Node, column: str) -> str:
+        """Load the widest pieces that stay aligned. Outside the argument, load the nearest."""
+        emit, (source,), (down, across) = self._emit, node.args, node.detail
+        height, width = source.shape
+        row = self._row if node.by_row else _clamped(f"{self._row} + {down}", height - 1)
+        size, pack = math.gcd(self._size, across), emit.packs(self._size)
+        with emit.unrolled(self._size // size) as i:
+            first = _clamped(f"{column} + {across} + {i} * {size}", (width - 1) // size * size)
+            piece = emit.let(f"const Pack<{size}>", self._block.load(source, row, first, size))
+            with emit.unrolled(size) as j:
+                emit.line(f"{pack}.at[{i} * {size} + {j}] = {piece}.at[{j}];")
+        return pack
+
     def _compute(self, column: str, totals: dict[Node, str]) -> None:
         for node in self._nodes:
             if node in totals:
@@ -116,7 +139,7 @@ class Loop:
                 combined = _REDUCTIONS[node.op][0].format(totals[node], term)
                 unless_padding = f"if ({column} < {self._width}) " * (self._width % self._size > 0)
                 self._emit.line(f"{unless_padding}{totals[node]} = {combined};")
-            elif node.op != "total":
+            elif node.op not in ("total", "window"):
                 self._known[node] = self._computed(node, column)
 
     def _finish(self, node: Node, total: str) -> None:
@@ -169,9 +192,9 @@ class Loop:
             value = self._computed(node, column)
         elif node.op in ("constant", "bits_constant"):
             value = self._let(node, literal(node.detail))
-        else:  # a counter of rows or of columns
-            value = self._let(
-                node, self._row if node.by_row else column if node.shape[1] > 1 else "0"
-            )
+        elif node.op == "row_number":
+            value = self._let(node, self._row)
+        else:  # a counter of columns
+            value = self._let(node, column if node.shape[1] > 1 else "0")
         self._known[node] = value
         return value

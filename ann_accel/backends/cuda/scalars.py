@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ann_accel.plan.graph import ELEMENTWISE, Node
+from ann_accel.plan.graph import ELEMENTWISE, STEPS, Node
 from ann_accel.plan.schedule import Plan
 
 # The first of the step's entries in the row order, and in the output. For sequences, also the first
@@ -21,13 +21,16 @@ _C_TYPES = {"i8": "long long", "i4": "int", "u4": "unsigned", "f4": "float", "f8
 def is_host_value(node: Node) -> bool:
     """Tell a number that the step's scalars and constants determine."""
     computed = node.free and node.op in ELEMENTWISE | {"to_bits"}
-    return node.op in ("scalar", "constant") or (computed and all(map(is_host_value, node.args)))
+    is_leaf = node.op in ("scalar", "height", "constant")
+    return is_leaf or (computed and all(map(is_host_value, node.args)))
 
 
-def _evaluate(node: Node, scalars: NDArray[np.float64]) -> Any:
+def _evaluate(node: Node, scalars: NDArray[np.float64], table: NDArray[Any]) -> Any:
+    if node.op == "height":
+        return table["total" if node.detail == STEPS else "count"].astype(np.float64)
     if not node.args:
         return scalars[:, node.detail] if node.op == "scalar" else node.detail
-    args = [_evaluate(arg, scalars) for arg in node.args]
+    args = [_evaluate(arg, scalars, table) for arg in node.args]
     return args[0] if node.op == "to_bits" else getattr(np, node.op)(*args)
 
 
@@ -59,5 +62,5 @@ class StepTable:
         for name, column in rows.items():
             table[name] = column
         for node, name in self.fields.items():
-            table[name] = _evaluate(node, scalars)
+            table[name] = _evaluate(node, scalars, table)
         return table

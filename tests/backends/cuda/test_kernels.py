@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 import random_jobs
+from random_formulas import random_formula_case
 from random_jobs import random_case, random_sparse_case
 
 from ann_accel.backends import select
@@ -34,6 +35,13 @@ def test_sequences(seed):
 def test_sparse_products(monkeypatch, seed):
     monkeypatch.setattr(launches, "LIBRARY_WEIGHTS", 1000 * (seed % 3))
     assert_matches_eager(*random_sparse_case(seed, batch=300 if seed == 4 else None))
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_random_formulas(monkeypatch, recurrent, seed):
+    monkeypatch.setattr(launches, "LIBRARY_WEIGHTS", 10_000 * (seed % 2))
+    assert_matches_eager(*random_formula_case(seed, recurrent))
 
 
 def test_sequences_too_wide_for_shared_memory():

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 from cuda_programs import compiled_by_nvrtc, program_for, training_job
+from random_formulas import lstm_case
 from random_jobs import random_case, random_sparse_case
 
 from ann_accel import Perceptron, TabularRegressor
@@ -65,7 +66,7 @@ def test_nvrtc_gives_float32_code_wide_accesses_and_no_doubles(architecture, siz
 
 CASES = [partial(random_case, seed) for seed in range(8)]
 CASES += [partial(random_case, seed, recurrent=True) for seed in range(4)]
-CASES += [partial(random_sparse_case, 0)]
+CASES += [partial(random_sparse_case, 0), partial(lstm_case, 5, 33, 9, "f")]
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
