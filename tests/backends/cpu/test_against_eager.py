@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 import random_jobs
+from random_formulas import random_formula_case
 from random_jobs import random_case, random_sparse_case, results
 
 from ann_accel.backends.cpu import runner, thread_tuner
@@ -25,6 +26,13 @@ def test_sparse_products(poisoned, target, seed):
 @pytest.mark.parametrize("seed", range(24))
 def test_random_sequences(poisoned, target, seed):
     assert_matches_eager(*random_case(seed + 104 * target.vector_bytes, recurrent=True))
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(("shards", "recurrent"), [(0, False), (3, False), (0, True)])
+def test_random_formulas(monkeypatch, poisoned, target, shards, recurrent, seed):
+    monkeypatch.setattr(runner, "shards_for", lambda layout, rows: shards)
+    assert_matches_eager(*random_formula_case(seed + target.vector_bytes + 6 * shards, recurrent))
 
 
 @pytest.mark.parametrize(
