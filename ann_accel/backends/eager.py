@@ -16,9 +16,9 @@ from ann_accel.backends.sequences import Packed
 
 
 class ArrayLibrary:
-    """An array library, with the few things that the array API leaves open.
+    """An array library: its namespace, and the transfers that the array API does not cover.
 
-    The methods suit a library that computes as it is called. A GPU's overrides them.
+    The methods are those of a synchronous library, such as NumPy. `cuda.gpu.GPU` overrides them.
 
     Parameters
     ----------
@@ -51,7 +51,7 @@ class ArrayLibrary:
         return self.upload(array)
 
     def stage(self, array: Any) -> Any:
-        """Start on the upload of a matrix, from a thread beside the device's work."""
+        """Upload a matrix from a background thread, while the device computes."""
         return array
 
     def fetch(self, arrays: Sequence[Any]) -> list[NDArray[Any]]:
@@ -59,11 +59,11 @@ class ArrayLibrary:
         return [self.download(array) for array in arrays]
 
     def keep(self, arrays: Sequence[Any]) -> Sequence[Any]:
-        """Return what a runner's `peek` gave, on the device and safe from its next steps."""
+        """Return device copies of what `Runner.peek` gave, if later steps could overwrite it."""
         return arrays
 
     def extremes(self, arrays: Sequence[Any]) -> Sequence[Any]:
-        """Return arrays that are quick to fetch, and have the same largest magnitude or NaN."""
+        """Return stand-ins that are quick to fetch, with the same largest magnitude and NaNs."""
         return arrays
 
     def wait(self) -> None:
@@ -78,7 +78,7 @@ class ArrayLibrary:
         return math.inf
 
 
-# NumPy's own namespace, less the Python wrappers that cost more than a small array's arithmetic.
+# These bypass NumPy's Python wrappers, which cost more than the arithmetic on a small array.
 _DIRECT = {
     "sum": lambda x, axis=None, **options: np.add.reduce(x, axis, **options),
     "max": lambda x, axis=None, **options: np.maximum.reduce(x, axis, **options),
@@ -89,7 +89,7 @@ NUMPY = ArrayLibrary(SimpleNamespace(**vars(np) | _DIRECT), upload=lambda a: a, 
 
 
 class EagerRunner:
-    """Keeps the data and the state on the library's device, and never waits for it."""
+    """Calls a job's function on each batch. The data and the state stay on the device."""
 
     def __init__(self, library: ArrayLibrary, job: Job) -> None:
         self._library, self._function, self._sequences = library, job.function, job.sequences
@@ -174,17 +174,17 @@ class EagerRunner:
 @contextmanager
 def load(library: ArrayLibrary, n_threads: int | None, job: Job) -> Iterator[EagerRunner]:
     threads = nullcontext() if n_threads is None else blas.limited(n_threads)
-    # Overflow is no event here: formulas rely on it, and callers look for divergence.
+    # Overflow needs no warning: some formulas rely on it, and callers check for divergence.
     with library.scope(), np.errstate(all="ignore"), threads:
         runner = EagerRunner(library, job)
         try:
             yield runner
         finally:
-            runner.__dict__.clear()  # Frees a card's memory, whoever still holds the runner.
+            runner.__dict__.clear()  # This frees GPU memory even if the runner is still held.
 
 
 @np.errstate(all="ignore")
 def call(job: Job) -> NDArray[Any]:
-    """Return the output of one step over all of a job's rows, on the host and with no runner."""
+    """Call a job's function once on all of its rows, in NumPy, and return the output."""
     data = [array.astype(job.state[0].dtype, copy=False) for array in job.data]
     return job.function(NUMPY.xp, job.state, data, ())[1]

@@ -1,4 +1,4 @@
-"""What every backend offers: to run one function over many batches of rows."""
+"""The interface of every backend: load a `Job`, then run its function on batches of rows."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -18,14 +18,14 @@ class SequenceLayout(NamedTuple):
     stepwise: tuple[bool, ...]  # for each data array, whether it has a row for each time step
 
     def most_steps(self, sequences: int) -> int:
-        """Count the time steps in so many of the longest sequences."""
+        """Return the most time steps that a batch of this many sequences can have."""
         lengths = np.diff(self.bounds)
         shorter = max(len(lengths) - sequences, 0)
         return int(np.partition(lengths, shorter)[shorter:].sum())
 
 
 class Job(NamedTuple):
-    """A function, and everything that it works on. Nothing here is ever modified."""
+    """A step function with its initial state and its data. A backend modifies none of them."""
 
     function: StepFunction
     state: Sequence[Any]  # vectors and matrices of the dtype to compute in, as `write` takes them
@@ -51,24 +51,25 @@ class Runner(Protocol):
     """A job that is loaded on a device."""
 
     def run(self, steps: Steps) -> Any:
-        """Return the outputs, joined: a number a step, or a row for each row or time step.
+        """Run the steps. Return their outputs: a number each, or all of their rows joined.
 
         They are on the device, which may still be working on them.
         An interrupt leaves the state as it was after some whole step.
         """
 
     def steps_done(self) -> int:
-        """Count the steps that have gone into the state, over all calls."""
+        """Return the number of steps that have been applied to the state, over all calls."""
 
     def read(self, part: slice, last: bool = False) -> list[NDArray[Any]]:
-        """Return host copies of some of the state's arrays. A `last` use may free them."""
+        """Return host copies of some of the state's arrays. If `last`, the runner may free them."""
 
     def peek(self, part: slice) -> Sequence[Any]:
         """Return some of the state's arrays on the device. The next steps may overwrite them."""
 
     def write(self, state: Sequence[Any], first: int = 0) -> None:
-        """Replace some of the state's arrays, from this one on, by the host's or the device's."""
+        """Replace the state's arrays from index `first` on, with host or device arrays."""
 
 
 Shuffle = Callable[[np.random.RandomState, NDArray[np.int64]], None]
+# Loading raises plan.graph.UnsupportedError if the job's function cannot be compiled.
 Loader = Callable[[Job], AbstractContextManager[Runner]]

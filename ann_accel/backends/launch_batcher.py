@@ -1,4 +1,4 @@
-"""Lets threads that train on one card have their steps launched together, and wait together."""
+"""Batches the GPU launches and waits of several threads, each of which trains one model."""
 
 import threading
 from collections import defaultdict
@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-_MEETING = object()
+_BARRIER = object()
 
 
 class _Request(NamedTuple):
@@ -31,7 +31,7 @@ class LaunchBatcher:
 
     @contextmanager
     def taking_part(self) -> Iterator[None]:
-        """Surround all that one of the threads does."""
+        """Return the context in which one of the threads does all of its work."""
         try:
             with self._turn:
                 yield
@@ -40,7 +40,7 @@ class LaunchBatcher:
 
     @contextmanager
     def standing_aside(self) -> Iterator[None]:
-        """Let the others go on during a wait, or during long work that needs no GIL."""
+        """Let the other threads run during a wait, or during long work that needs no GIL."""
         self._turn.release()
         try:
             yield
@@ -48,7 +48,10 @@ class LaunchBatcher:
             self._turn.acquire()
 
     def join(self, kind: Hashable, call: Any, serve: Callable[[list[Any]], list[Any]]) -> Any:
-        """Return this call's answer, once some thread's `serve` has had all calls of this kind."""
+        """Submit a call, and wait for its result.
+
+        One thread passes all waiting calls of this `kind` to `serve`, which returns their results.
+        """
         request = _Request(call, serve, Future())
         with self._lock:
             self._waiting[kind].append(request)
@@ -57,17 +60,18 @@ class LaunchBatcher:
             return request.answer.result()
 
     def meet(self, call: Any, serve: Callable[[list[Any]], list[Any]]) -> Any:
-        """As `join`, but only once no thread wants anything else. That puts them back in step."""
-        return self.join(_MEETING, call, serve)
+        """Like `join`, but also a barrier: it is served only once every thread has called it."""
+        return self.join(_BARRIER, call, serve)
 
     def leave(self, threads: int = 1) -> None:
+        """Stop waiting for this many threads, which have finished or will never start."""
         with self._lock:
             self._threads -= threads
             self._dispatch()
 
     def _dispatch(self) -> None:
         while self._waiting and sum(map(len, self._waiting.values())) >= self._threads:
-            for kind in [k for k in self._waiting if k is not _MEETING] or [_MEETING]:
+            for kind in [k for k in self._waiting if k is not _BARRIER] or [_BARRIER]:
                 requests = self._waiting.pop(kind)
                 try:
                     answers = requests[0].serve([request.call for request in requests])

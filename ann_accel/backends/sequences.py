@@ -1,7 +1,8 @@
-"""How every backend lays out a batch of sequences, with no padding.
+"""Packed sequences: how every backend lays out a batch of sequences, with no padding.
 
-The sequences are sorted from the longest to the shortest, and their steps are packed time after
-time. Those that are still running at any time are then the first few.
+The sequences are sorted from the longest to the shortest, and their rows are stored in order of
+time: every sequence's first row, then every second row, and so on. The sequences that are still
+running at any time are therefore the first few.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,28 +17,28 @@ from ann_accel.backends.interface import SequenceLayout, Steps
 Indices = NDArray[np.int64]
 
 
-class Timetable(NamedTuple):
-    """Where the packed rows of each step lie. Without sequences, every entry is None."""
+class PackedLayout(NamedTuple):
+    """Where the packed rows of each batch lie. Without sequences, every field is None."""
 
-    bounds: Any = None
-    offsets: Any = None  # for each step: the first packed row of each time, and then their total
-    marks: Any = None  # where each step's offsets start
-    totals: Any = None  # each step's packed rows
-    places: Any = None  # for each entry of the row order, its first row of the output
+    bounds: Any = None  # as in `SequenceLayout`
+    offsets: Any = None  # batch after batch: the first packed row of each time, then the total
+    marks: Any = None  # for each batch, where its entries of `offsets` start
+    totals: Any = None  # for each batch, its number of packed rows
+    places: Any = None  # for each sorted sequence, its first row of the output
 
 
-def _before(sizes: Indices) -> Indices:
+def _starts_of(sizes: Indices) -> Indices:
     return sizes.cumsum() - sizes
 
 
-def timetable(
+def pack_sequences(
     sequences: SequenceLayout | None, steps: Steps, most_steps: float, stepwise_output: bool
-) -> tuple[Steps, Timetable]:
-    """Return the steps with their sequences sorted, and their timetable."""
+) -> tuple[Steps, PackedLayout]:
+    """Return the steps with each batch's sequences sorted by length, and their packed layout."""
     if not sequences:
-        return steps, Timetable()
+        return steps, PackedLayout()
     order, starts, counts, scalars = steps
-    positions = _before(counts)
+    positions = _starts_of(counts)
     step = np.repeat(np.arange(len(counts)), counts)
     rows = np.arange(len(step)) + (starts - positions)[step]
     rows = rows if order is None else order[rows]
@@ -47,13 +48,13 @@ def timetable(
     if totals.max() > most_steps:
         raise IndexError("The steps do not fit the job's data.")
     entries = lengths[rank[positions]] + 1  # of `offsets`, for each step
-    marks = _before(entries)
+    marks = _starts_of(entries)
     changes = -np.bincount(marks[step] + lengths)
     changes[marks] += counts
-    offsets = _before(changes.cumsum()) - np.repeat(_before(totals), entries)
-    places = _before(lengths)[rank] if stepwise_output else rank
+    offsets = _starts_of(changes.cumsum()) - np.repeat(_starts_of(totals), entries)
+    places = _starts_of(lengths)[rank] if stepwise_output else rank
     sorted_steps = Steps(rows[rank], positions, counts, scalars)
-    return sorted_steps, Timetable(sequences.bounds, offsets, marks, totals, places)
+    return sorted_steps, PackedLayout(sequences.bounds, offsets, marks, totals, places)
 
 
 class Packed:
@@ -65,7 +66,7 @@ class Packed:
         self._xp = xp
         self._rank = np.argsort(-lengths, kind="stable")
         running = len(rows) - np.bincount(lengths).cumsum()
-        offsets = _before(running)
+        offsets = _starts_of(running)
         time = np.repeat(np.arange(len(running)), running)
         self._sequence = self._rank[np.arange(len(time)) - offsets[time]]
         self._spans = list(pairwise(offsets.tolist()))
@@ -76,7 +77,7 @@ class Packed:
         return vars(self).setdefault(name, getattr(self._xp, name))
 
     def unpacking(self, height: int) -> Indices:
-        """Return the rows that put a value of this height back in the caller's order."""
+        """Return the row indices that put a packed array back in the caller's order."""
         return np.argsort(self._sequence[:height], kind="stable")
 
     def scan(

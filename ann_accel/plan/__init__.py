@@ -1,6 +1,11 @@
-"""Runs a function once on symbolic arrays, then fuses and schedules what it recorded.
+"""Traces an array-API function into a graph, then fuses and schedules that graph as kernels.
 
-This is no general compiler. It knows the operations that the maths uses, and refuses the rest
-by name. `graph` defines the record, `trace` makes it, and `schedule` turns it into kernels.
-`per_sample` does the same for functions that take one row at a time.
+    graph        the nodes and their operations
+    tracer       the array that a traced function gets: its operators and its indexing
+    trace        the `xp` that it gets, and `trace` itself
+    functions    the functions of `xp` that are composed of others, such as `mean` and `clip`
+    schedule     turns a graph into a plan: kernels, in stages
+    per_sample   does all this for functions that take one row at a time
+
+Whatever they do not cover raises `graph.UnsupportedError`, which names it.
 """

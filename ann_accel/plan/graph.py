@@ -1,4 +1,4 @@
-"""The record of a function: a graph of operations on matrices."""
+"""A traced function, as a graph of operations on matrices."""
 
 from dataclasses import dataclass
 from typing import Any, Final, NamedTuple
@@ -36,7 +36,7 @@ class UnsupportedError(NotImplementedError):
 
 
 class Scan(NamedTuple):
-    number: int  # in the order of recording
+    number: int  # in the order of tracing
     reverse: bool
 
 
@@ -60,21 +60,21 @@ class Node:
     product              form      "ab": a @ b, "abT": a @ b.T, "aTb": a.T @ b, "1b": ones @ b
     shard_products       form      a product over the batch's rows, for each shard of them
     shard_total                    the sum of those products
-    tile_sums                      the argument's sum in pieces, one for each fixed tile
-    total                          the sum of those pieces
+    tile_sums                      the argument's partial sums, one for each tile
+    total                          the sum of those partial sums
     store_state          index     overwrites a state array with the argument
     store_output                   hands the argument back to the caller
-    start                scan, i   what a scan carries, with a row a sequence; first its argument
-    carry                scan, i   that value, as each time step finds it
+    start                scan, i   a scan's carry, a row for each sequence, set to the argument
+    carry                scan, i   that carry at the beginning of a time step
     store_carry                    overwrites it with the first argument; the second is the `carry`
-    final                          what its `store_carry` has left after all time steps
+    final                          the carry after each sequence's last time step
     """
 
     op: str
     args: tuple["Node", ...]
     shape: Shape
     detail: Any = None
-    free: bool = False  # needs no kernel or buffer: any kernel can have it for itself
+    free: bool = False  # depends on no array, so each kernel that needs it computes it inline
 
     @property
     def by_row(self) -> bool:

@@ -1,7 +1,8 @@
-"""Plans for functions that take one row at a time, and treat each of several units on its own.
+"""Plans for functions that take one row at a time, and update several units independently.
 
-Here ROWS counts the units. A wide value has a column for each of the row's entries, and is never
-kept: it is computed again in each pass over the entries that needs it.
+Here ROWS counts the units. A wide value has a column for each entry of the data's row, and a narrow
+value has one column. Wide intermediate values are not stored: each loop over the entries
+recomputes those that it needs.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -26,8 +27,8 @@ class Shapes(NamedTuple):
     scalars: int
 
 
-class Machine(Protocol):
-    """What a backend has to emit. `entry` is None outside a pass."""
+class Emitter(Protocol):
+    """What a backend has to emit. `entry` is None outside a loop over the entries."""
 
     def entries(self) -> AbstractContextManager[Any]: ...
     def load(self, node: Node, entry: Any) -> Any: ...
@@ -39,7 +40,7 @@ class Machine(Protocol):
 
 
 def trace(function: Callable[..., Any], shapes: Shapes) -> list[Node]:
-    """Record `function(xp, wide, narrow, data, scalars)`, and return its stores."""
+    """Trace `function(xp, wide, narrow, data, scalars)`, and return its stores."""
     xp = TracingNamespace(np.dtype(np.float64), sharded=False)
     state = xp.inputs("state", [(ROWS, WIDE)] * shapes.wide + [(ROWS, 1)] * shapes.narrow)
     data = xp.inputs("data", [(1, WIDE)] + [(1, 1)] * (shapes.data - 1))
@@ -49,7 +50,7 @@ def trace(function: Callable[..., Any], shapes: Shapes) -> list[Node]:
 
 
 def _passes(stores: Sequence[Node]) -> Iterator[list[Node]]:
-    """Group the sums and the wide stores by pass. The stores ride along with the last."""
+    """Yield the sums of each loop over the entries. The last loop also does the wide stores."""
     nodes = in_order(stores)
     depth: dict[Node, int] = {}
     for node in nodes:
@@ -63,8 +64,8 @@ def _passes(stores: Sequence[Node]) -> Iterator[list[Node]]:
         yield own + wide if level == last else own
 
 
-def emit_unit(stores: Sequence[Node], machine: Machine) -> None:
-    """Emit what one row does to one unit."""
+def emit_unit(stores: Sequence[Node], emitter: Emitter) -> None:
+    """Emit the update of one unit from one row."""
     narrow: dict[Node, Any] = {}
 
     def value(node: Node, entry: Any, known: dict[Node, Any]) -> Any:
@@ -72,7 +73,7 @@ def emit_unit(stores: Sequence[Node], machine: Machine) -> None:
             if node.op not in ELEMENTWISE | {"state", "data", "scalar", "constant"}:
                 raise UnsupportedError(f"{node.op}, on one row at a time,")
             args = [value(arg, entry, known) for arg in node.args]
-            known[node] = machine.apply(node, args) if args else machine.load(node, entry)
+            known[node] = emitter.apply(node, args) if args else emitter.load(node, entry)
         return known[node]
 
     def hoist(node: Node) -> None:
@@ -85,16 +86,16 @@ def emit_unit(stores: Sequence[Node], machine: Machine) -> None:
     def store(nodes: Sequence[Node], entry: Any, known: dict[Node, Any]) -> None:
         results = [value(node.args[0], entry, known) for node in nodes]
         for node, result in zip(nodes, results, strict=True):
-            machine.store(node, entry, result)
+            emitter.store(node, entry, result)
 
     for nodes in _passes(stores):
         for node in nodes:
             hoist(node)
-        sums = {node: machine.new_sum() for node in nodes if node.op == "row_sum"}
-        with machine.entries() as entry:
+        sums = {node: emitter.new_sum() for node in nodes if node.op == "row_sum"}
+        with emitter.entries() as entry:
             known = dict(narrow)
             for node, total in sums.items():
-                machine.add(total, value(node.args[0], entry, known))
+                emitter.add(total, value(node.args[0], entry, known))
             store([node for node in nodes if node not in sums], entry, known)
-        narrow |= {node: machine.finish(total) for node, total in sums.items()}
+        narrow |= {node: emitter.finish(total) for node, total in sums.items()}
     store([node for node in stores if node.shape[1] != WIDE], None, narrow)

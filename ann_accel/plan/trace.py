@@ -220,6 +220,8 @@ class TracingNamespace:
         self, x: Tracer, fill_value: Operand, dtype: DTypeLike | None = None, device: None = None
     ) -> Tracer:
         filled = self._broadcast("positive", [self.as_floats(fill_value)], x)
+        if filled.sizes != x.sizes:
+            raise UnsupportedError(f"Filling {x} with {fill_value}")
         return self.astype(filled, x.dtype if dtype is None else dtype)
 
     def window(self, x: Tracer, axis: int, start: int, size: int) -> Node:

@@ -2,6 +2,7 @@
 
 LLVM turns a vector `exp`, `log` or `tanh` into one library call a lane, so they are series here,
 good to a few units in the last place. Results below about the smallest normal number are zero.
+The rarer `sin`, `cos` and `pow` do call the C library.
 """
 
 import math
@@ -131,4 +132,4 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "bits_at_least": Value.reaches_unsigned,
     **{f.__name__: f for f in (exp, expm1, tanh, log, log1p, rint, maximum, minimum)},
 }
-SERIES = frozenset({"exp", "expm1", "tanh", "log", "log1p", "sin", "cos", "pow"})
+COSTLY = frozenset({"exp", "expm1", "tanh", "log", "log1p", "sin", "cos", "pow"})

@@ -1,4 +1,4 @@
-"""Fused loops: elementwise operations and the reductions that ride along with them."""
+"""Fused loops: elementwise operations and the reductions that share their loop."""
 
 import math
 import operator
@@ -12,7 +12,7 @@ from ann_accel.backends.cpu.values import DOUBLE, INT32, Index, Pointer, Value
 from ann_accel.plan.graph import COPIES, COUNTERS, MASKS, ROW_REDUCTIONS, STEPS, Node
 from ann_accel.plan.schedule import Kernel
 
-# A body of up to this many operations is repeated across a panel, or the loop would cost more.
+# A body of up to this many operations is unrolled, since looping would cost more than the body.
 UNROLLED_OPERATIONS = 6
 
 
@@ -110,9 +110,9 @@ class Loop:
         }
 
     def _positions(self, row: Index) -> Iterator[Position]:
-        """Open the loops over a row's vectors, and yield wherever a body belongs."""
+        """Emit the loops over a row's vectors, and yield at each place for the loop body."""
         emit, columns, only = self._emit, self._columns, self._tile.panel
-        light = not any(node.op in elementary.SERIES for node in self._nodes)
+        light = not any(node.op in elementary.COSTLY for node in self._nodes)
         with emit.loop(0, columns.panels if only is None else 1) as number:
             panel = number if only is None else only
             if columns.per_panel == 1 or (light and len(self._nodes) <= UNROLLED_OPERATIONS):
@@ -201,15 +201,15 @@ class Loop:
             return term
         return term.where(self._column_numbers(at) < self._columns.width, reduction.neutral)
 
-    def _shard_total(self, pieces: Node, at: Position) -> Value:
+    def _shard_total(self, partial_sums: Node, at: Position) -> Value:
         layout = self._frame.layout
-        first = self._views[pieces].at(*at)
-        stride = layout.buffers[pieces].shard_stride
+        first = self._views[partial_sums].at(*at)
+        stride = layout.buffers[partial_sums].shard_stride
         terms = [(first + shard * stride).load(self._lanes) for shard in range(layout.shards)]
         return reduce(operator.add, terms)
 
-    def _total(self, pieces: Node) -> Value:
+    def _total(self, partial_sums: Node) -> Value:
         total = self._emit.variable(self._emit.value(0.0, self._frame.vector))
-        with self._emit.loop(0, self._frame.layout.buffers[pieces].height) as tile:
-            total.store(total.load() + self._views[pieces].at(tile).load(self._lanes))
-        return across_lanes(total.load(), SUM, pieces.shape[1])
+        with self._emit.loop(0, self._frame.layout.buffers[partial_sums].height) as tile:
+            total.store(total.load() + self._views[partial_sums].at(tile).load(self._lanes))
+        return across_lanes(total.load(), SUM, partial_sums.shape[1])

@@ -20,8 +20,11 @@ AHEAD_BYTES = 96  # along a row of a transposed left operand: what the next tile
 TILE_HEIGHTS = {1: (8,), 2: (6, 4), 3: (6, 2), 4: (6, 2)}
 
 
-class Left(NamedTuple):
-    """The operand that is read number by number. Its depth comes in runs of equal length."""
+class LeftOperand(NamedTuple):
+    """A product's left operand, which is read one number at a time.
+
+    Along the summed axis (the depth), it lies in runs of `run` numbers, `run_stride` apart.
+    """
 
     origin: Pointer
     row_stride: Index
@@ -33,31 +36,33 @@ class Left(NamedTuple):
 class Product(NamedTuple):
     """c = a @ b, or c += a @ b if `add` is not zero."""
 
-    a: Left
+    a: LeftOperand
     b: View
     c: View
     rows: Index
     depth: Index
     add: Index = 0
-    successor: View | None = None  # laid out like c, and about to be written in its stead
+    successor: View | None = None  # what the next kernel writes from c, which is prefetched
 
 
-class Style(NamedTuple):
-    """What a strip's code depends on, besides its width. See `Layout`."""
+class StripOptions(NamedTuple):
+    """What the code for a strip of columns depends on, besides its width. See `Layout`."""
 
     dtype: np.dtype[Any]
-    rounds: bool
-    looks_ahead: bool
+    uses_bfloat16: bool
+    prefetches: bool
 
 
-def _register_tile(rows: list[Value], offsets: range, product: Product, style: Style) -> None:
-    """Emit a product for some of its rows, which may repeat, by the vectors at some offsets."""
+def _register_tile(
+    rows: list[Value], offsets: range, product: Product, options: StripOptions
+) -> None:
+    """Emit the tile of c at these rows and column offsets, with its sums in registers."""
     a, b, c, _, depth, add, successor = product
     emit, lanes = rows[0].emit, offsets.step
-    multiply_add = bfloat16.multiply_add if style.rounds else Value.multiply_add
+    multiply_add = bfloat16.multiply_add if options.uses_bfloat16 else Value.multiply_add
     zero = emit.value(0.0, c.origin.element.times(lanes))
     cells = [[(c.at(i, 0, offset), emit.variable(zero)) for offset in offsets] for i in rows]
-    # Taking lines back from other cores is slow, so it goes on under the arithmetic.
+    # Another core may hold the result's cache lines, so fetch them during the arithmetic.
     with emit.loop(rows[0], rows[-1] + 1) as i:
         for offset in offsets:
             (successor or c).at(i, 0, offset).prefetch(write=True)
@@ -71,8 +76,8 @@ def _register_tile(rows: list[Value], offsets: range, product: Product, style: S
         with emit.loop(start, (start + a.run).at_most(depth)) as k:
             a_column, b_row = Pointer(column.load(), a.origin.element), b.origin + k * b.row_stride
             right = [(b_row + offset).load(lanes) for offset in offsets]
-            if style.looks_ahead:  # A transposed operand's columns are too far apart to be guessed.
-                (a_column + AHEAD_BYTES // style.dtype.itemsize).prefetch(cache_level=2)
+            if options.prefetches:  # The hardware's prefetcher cannot follow a stride this large.
+                (a_column + AHEAD_BYTES // options.dtype.itemsize).prefetch(cache_level=2)
             for distance, row in zip(distances, cells, strict=True):
                 left = (a_column + distance).load().splat(lanes)
                 for vector, (_, total) in zip(right, row, strict=True):
@@ -83,13 +88,13 @@ def _register_tile(rows: list[Value], offsets: range, product: Product, style: S
         place.store(total.load())
 
 
-def _strip(module: Module, name: str, vectors: int, style: Style) -> None:
+def _strip(module: Module, name: str, vectors: int, options: StripOptions) -> None:
     """Emit the product for any number of rows and one strip of columns."""
-    lanes, real = module.target.vector_bytes // style.dtype.itemsize, type_of(style.dtype)
+    lanes, real = module.target.vector_bytes // options.dtype.itemsize, type_of(options.dtype)
     with Function(module, name, [POINTER] * 4 + [INT] * 9) as emit:
         a, b, c, successor = (Pointer(address, real) for address in emit.arguments[:4])
         count, depth, add, b_stride, c_stride, *a_strides = emit.arguments[4:]
-        operands = Left(a, *a_strides), View(b, b_stride, 0), View(c, c_stride, 0)
+        operands = LeftOperand(a, *a_strides), View(b, b_stride, 0), View(c, c_stride, 0)
         product = Product(*operands, count, depth, add, View(successor, c_stride, 0))
         done = emit.variable(emit.value(0))
         heights = TILE_HEIGHTS[vectors]
@@ -99,7 +104,7 @@ def _strip(module: Module, name: str, vectors: int, style: Style) -> None:
                 # The last row fills up a short tile. The clamp also hides that the rows are evenly
                 # spaced, or LLVM would reach each by adding to the last, in a chain that is slow.
                 rows = [row, *((row + i).at_most(count - 1) for i in range(1, height))]
-                _register_tile(rows, range(0, vectors * lanes, lanes), product, style)
+                _register_tile(rows, range(0, vectors * lanes, lanes), product, options)
                 done.store(row + height)
 
 
@@ -119,7 +124,7 @@ def _rows_by_weights(frame: Frame, node: Node, tile: Tile) -> Product:
         view = frame.view(buffer, tile.first_row)
         if buffer.by_panel:
             runs = buffer.columns.panel_width, view.panel_stride
-    left = Left(view.origin, view.row_stride, 1, *runs)
+    left = LeftOperand(view.origin, view.row_stride, 1, *runs)
     result = frame.view(layout.buffers[node], tile.first_row)
     return Product(left, frame.view(right), result, tile.height, depth)
 
@@ -131,10 +136,10 @@ def _sum_over_rows(frame: Frame, node: Node, tile: Tile) -> Product:
     a, b = operands[node.args[0]], frame.view(operands[node.args[-1]], first_row)
     if node.detail == "1b":
         one = emit.value(bfloat16.PAIR_OF_ONES if layout.rounds else 1.0, frame.real)
-        left = Left(emit.variable(one), 0, 0, DEPTH_BLOCK, 0)
+        left = LeftOperand(emit.variable(one), 0, 0, DEPTH_BLOCK, 0)
     else:
         origin = frame.view(a, first_row).origin + (0 if node.by_row else tile.first_row)
-        left = Left(origin, 1, a.row_stride, DEPTH_BLOCK, DEPTH_BLOCK * a.row_stride)
+        left = LeftOperand(origin, 1, a.row_stride, DEPTH_BLOCK, DEPTH_BLOCK * a.row_stride)
     if node.by_row:
         sums = frame.view(c)
         sums = sums._replace(origin=sums.origin + tile.number * c.shard_stride)
@@ -151,7 +156,7 @@ def _emit_panel(frame: Frame, product: Product, panel: Index, vectors: int) -> N
     emit, lanes = frame.emit, frame.layout.lanes
     a, b, c, rows, depth, add, successor = product
     widest = emit.module.target.vector_registers // 8  # leaves room for six rows of sums, b and a
-    style = Style(frame.layout.dtype, frame.layout.rounds, frame.layout.looks_ahead)
+    options = StripOptions(frame.layout.dtype, frame.layout.rounds, frame.layout.looks_ahead)
     assert isinstance(a.run, int)
     block = DEPTH_BLOCK // a.run * a.run
     with emit.loop(0, emit.value(depth).at_least(1), block) as start:
@@ -159,7 +164,7 @@ def _emit_panel(frame: Frame, product: Product, panel: Index, vectors: int) -> N
         left = a.origin + start // a.run * a.run_stride
         for first in range(0, vectors, widest):
             count = min(widest, vectors - first)
-            strip = emit.module.routine(_strip, count, style)
+            strip = emit.module.routine(_strip, count, options)
             right = b.at(start, panel, first * lanes)
             results = [view.at(0, panel, first * lanes) for view in (c, successor or c)]
             sizes = [rows, part, start + add, b.row_stride, c.row_stride, *a[1:]]

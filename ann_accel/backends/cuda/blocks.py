@@ -1,4 +1,4 @@
-"""The code of one block of threads: a small writer of C, and access to a tile's values."""
+"""The code of one thread block: a small writer of C, and loads and stores within a tile."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -6,7 +6,7 @@ from itertools import count
 from typing import NamedTuple
 
 from ann_accel.backends.cuda.launches import THREADS
-from ann_accel.backends.cuda.layout import Layout, Place, SharedTile, home
+from ann_accel.backends.cuda.layout import Layout, Place, SharedTile, storage_of
 from ann_accel.plan.graph import Node
 from ann_accel.plan.schedule import Kernel
 
@@ -111,7 +111,7 @@ class Tile(NamedTuple):
     most_rows: int
     first_column: str = "0"
     most_columns: int = 0  # 0: each value's whole width
-    # Within a sweep, the rows are the tile's sequences that reach this time, from this one on.
+    # In a loop over time, the rows are those sequences from `first_sequence` on that reach `time`.
     time: str | None = None
     first_sequence: str = "0"
 
@@ -121,8 +121,8 @@ class Tile(NamedTuple):
         return self.first_sequence if self.time else self.first_row
 
 
-class Block:
-    """What one kernel of the plan sees of its tile. Buffer n is the C variable `b<n>`."""
+class ThreadBlock:
+    """Emits a kernel's accesses to its tile. Buffer n is the C variable `b<n>`."""
 
     def __init__(self, emit: Writer, layout: Layout, tile: Tile, kernel: Kernel) -> None:
         self.emit, self.layout, self.tile, self.kernel = emit, layout, tile, kernel
@@ -155,7 +155,7 @@ class Block:
         if isinstance(place, SharedTile):
             within = f"({row} - {tile.first_row}) * {place.stride} + {column} - {tile.first_column}"
             return f"shared + {place.offset} + ({within})"
-        if home(node).op == "start":  # It has a row for each sequence.
+        if storage_of(node).op == "start":  # It has a row for each sequence.
             row = f"{row} - {tile.first_row} + {tile.position}"
         return f"b{place.number} + (long long)({row}) * {place.stride} + ({column})"
 
@@ -176,9 +176,9 @@ class Block:
         self.store(node, row, column, f"Pack<1>{{{{(real){value}}}}}")
 
     def reduce(self, total: str, combine: str, threads: int, used: int) -> None:
-        """Combine a variable over each run of so many threads, into the first thread's.
+        """Combine a variable over each group of `threads` threads, into the group's first.
 
-        Only the first `used` threads of a run have anything to add.
+        Only the first `used` threads of each group have anything to add.
         """
         emit, used = self.emit, min(used, threads)
         for level in reversed(range((min(used, WARP) - 1).bit_length())):

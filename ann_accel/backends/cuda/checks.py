@@ -1,6 +1,6 @@
-"""Checks a program against NumPy on its first use on a card, before any result depends on it.
+"""Checks a program against NumPy on its first use on a GPU, before any result depends on it.
 
-The check takes one short step on made-up numbers. The user's own would make a poor test: their
+The check takes one short step on synthetic numbers. The user's own would make a poor test: their
 moments start at zero, their updates are tiny, and their data may be extreme.
 """
 
@@ -26,7 +26,7 @@ ROWS = 5  # a whole tile and a part of one
 # for by counting a share of the whole array too.
 TOLERANCES = {"float64": 1e-7, "float32": 5e-3, "tf32": 0.15, "bfloat16": 0.4}
 ROUNDING_SHARE = 1e-3
-# Rounding can put a unit on the other side of a kink. A wrong kernel fails on every draw.
+# Rounding can flip a unit such as a ReLU, so a check may retry. A wrong kernel fails every time.
 DRAWS = 8
 SPARSE_ENTRIES = 8  # in a row, at most
 
@@ -43,7 +43,7 @@ class WrongResultError(RuntimeError):
 
 
 def verify(key: Hashable, precision: str, error_of: Callable[[np.random.Generator], float]) -> None:
-    """Raise whatever keeps a program from being used. The verdict on each key is reached once.
+    """Raise an error if a program fails its check. The result is cached under `key`.
 
     `error_of` draws a job, runs it both ways and returns their `relative_error`.
     """
@@ -63,10 +63,8 @@ def _verdict(
             if (error := error_of(random)) <= tolerance:
                 return None
     except Exception as failure:
-        if device.is_passing(failure) or isinstance(
-            failure, CaptureError
-        ):  # It may work next time.
-            raise
+        if device.is_passing(failure) or isinstance(failure, CaptureError):
+            raise  # It may work next time.
         return copy.copy(failure)  # A copy has no traceback, and so holds no arrays.
     return WrongResultError(
         f"The compiled CUDA code failed its check: a trial step differs from NumPy's by a "
@@ -81,7 +79,7 @@ def warn_of(error: Exception) -> None:
 
 @contextmanager
 def tolerating(is_optional: bool) -> Iterator[None]:
-    """Where compiled code `is_optional`, turn a failure to get it into a warning.
+    """Where compiled code `is_optional`, turn a failure to build it into a warning.
 
     A function that cannot be compiled is not a failure of the GPU, so the caller gets that error.
     """
@@ -114,7 +112,9 @@ def relative_error(
     return worst
 
 
-def made_up_state(random: np.random.Generator, like: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+def synthetic_state(
+    random: np.random.Generator, like: Sequence[NDArray[Any]]
+) -> list[NDArray[Any]]:
     """Return arrays of the same shapes, with negative entries only where those have some.
 
     Each matrix is a window that slides over one row of numbers, so it takes no memory. It moves
@@ -133,7 +133,7 @@ def made_up_state(random: np.random.Generator, like: Sequence[NDArray[Any]]) -> 
     return state
 
 
-def made_up_data(random: np.random.Generator, source: Source, rows: int, width: int) -> Any:
+def synthetic_data(random: np.random.Generator, source: Source, rows: int, width: int) -> Any:
     """Return an array that compiled code reads as it would read this source."""
     if source.index_dtypes:
         count = min(width, SPARSE_ENTRIES)

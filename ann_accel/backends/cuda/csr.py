@@ -1,4 +1,4 @@
-"""CSR matrices on a card, with no wait for it.
+"""CSR matrices on a GPU, uploaded and sliced without waiting for the GPU.
 
 CuPy waits to learn how many entries a batch has, and again to check their order. The host knows
 both already.
@@ -22,7 +22,7 @@ def _assembled(shape: tuple[int, int], data: Any, indices: Any, indptr: NDArray[
 
 
 def upload(matrix: Any) -> Any:
-    """Return a SciPy CSR matrix on the card, with each row sorted and its duplicates merged."""
+    """Return a SciPy CSR matrix on the GPU, with each row sorted and its duplicates merged."""
     if not matrix.has_canonical_format:
         matrix = matrix.copy()
         matrix.sum_duplicates()

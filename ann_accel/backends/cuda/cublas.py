@@ -12,7 +12,7 @@ WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for Hopper
 _TYPES = {"float64": (70, 1), "float32": (68, 0), "tf32": (77, 0), "bfloat16": (68, 0)}
 _BFLOAT16 = 14
 _TRANSPOSE_A, _TRANSPOSE_B, _EPILOGUE, _BIAS_POINTER = 3, 4, 7, 8  # attributes of a product
-_ADD_BIAS, _FLOOR_AT_ZERO = 4, 2  # the bits of cublasLtEpilogue_t
+_ADD_BIAS, _RELU = 4, 2  # the bits of cublasLtEpilogue_t
 _MAX_WORKSPACE, _REDUCTION_SCHEMES = 1, 3  # attributes of a preference
 _REDUCE_IN_COMPUTE_TYPE = 2
 _HEURISTIC_WORDS = 12  # cublasLtMatmulHeuristicResult_t, which starts with the algorithm
@@ -38,13 +38,13 @@ class Matrix(NamedTuple):
 
 
 class Product(NamedTuple):
-    """result = a @ b + bias, and then its maximum with zero if it `floors`."""
+    """result = a @ b + bias, and then its maximum with zero if `relu`."""
 
     a: Matrix
     b: Matrix
     result: Matrix
     bias: int | None  # the address of a row in the result's format
-    floors: bool
+    relu: bool
 
 
 @cache
@@ -63,8 +63,8 @@ def _call(name: str, *arguments: Any) -> None:
 
 
 @cache
-def _handle(card: int) -> c_void_p:
-    """Keep one for good: destroying it waits for the card, which breaks other threads' captures."""
+def _handle(gpu_number: int) -> c_void_p:
+    """Return a handle that is never destroyed, as that would break other threads' captures."""
     handle = c_void_p()
     _call("Create", byref(handle))
     return handle
@@ -76,13 +76,13 @@ class Multiplier:
     What it prepares lasts until `cleanup` closes. A graph needs none of that once it is captured.
     """
 
-    def __init__(self, precision: str, card: int, workspace: int, cleanup: ExitStack) -> None:
+    def __init__(self, precision: str, gpu_number: int, workspace: int, cleanup: ExitStack) -> None:
         self._compute, self._real = _TYPES[precision]
         scale = ctypes.c_double if precision == "float64" else ctypes.c_float
         self._one, self._zero = scale(1), scale(0)
         self._cleanup = cleanup
         self._workspace = (c_void_p(workspace), c_size_t(WORKSPACE_BYTES))
-        self._handle = _handle(card)
+        self._handle = _handle(gpu_number)
 
     def _create(self, kind: str, *arguments: Any) -> c_void_p:
         handle = c_void_p()
@@ -105,12 +105,12 @@ class Multiplier:
 
         The library is column-major, so it sees every matrix transposed, and computes b.T @ a.T.
         """
-        a, b, c, bias, floors = product
+        a, b, c, bias, relu = product
         operation = self._create("MatmulDesc", self._compute, self._real)
         self._set("MatmulDesc", operation, _TRANSPOSE_A, c_int32(b.transposed))
         self._set("MatmulDesc", operation, _TRANSPOSE_B, c_int32(a.transposed))
         if bias is not None:
-            epilogue = _ADD_BIAS | _FLOOR_AT_ZERO * floors
+            epilogue = _ADD_BIAS | _RELU * relu
             self._set("MatmulDesc", operation, _EPILOGUE, c_int32(epilogue))
             self._set("MatmulDesc", operation, _BIAS_POINTER, c_void_p(bias))
         left, right, result = map(self._described, (b, a, c))

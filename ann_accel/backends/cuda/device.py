@@ -1,4 +1,4 @@
-"""Finds out whether a card works, and compiles for it. CuPy is imported only on demand."""
+"""Finds out whether a GPU works, and compiles for it. CuPy is imported only on demand."""
 
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ann_accel.backends.compiled import CACHED_PROGRAMS
 
 if TYPE_CHECKING:
-    from ann_accel.backends.cuda.card import Card
+    from ann_accel.backends.cuda.gpu import GPU
 
 OLDEST_CAPABILITY = 75
 
@@ -16,31 +16,34 @@ _INSTALL = (
 )
 
 
-def obstacle(card: int | None = None) -> str | None:
-    """Say what keeps a card from being used and how to mend it. None is CuPy's current card."""
+def obstacle(number: int | None = None) -> str | None:
+    """Return why a GPU is unavailable and how to fix that, or None if it works.
+
+    Without a number, check CuPy's current GPU.
+    """
     try:
         import cupy
     except ImportError as error:
         return f"CuPy cannot be imported ({error}). {_INSTALL}"
     try:
-        if not (cards := count()):
+        if not (visible := count()):
             raise RuntimeError("no device is visible")
     except RuntimeError as error:
         return (
-            f"CuPy finds no usable GPU ({error}). It needs an NVIDIA card and a current NVIDIA "
+            f"CuPy finds no usable GPU ({error}). It needs an NVIDIA GPU and a current NVIDIA "
             "driver: install the driver, then check nvidia-smi and CUDA_VISIBLE_DEVICES."
         )
-    if card is not None and card >= cards:
-        return f"The visible GPUs are numbered 0 to {cards - 1}, so there is no card {card}."
+    if number is not None and number >= visible:
+        return f"The visible GPUs are numbered 0 to {visible - 1}, so there is no card {number}."
     try:
-        with cupy.cuda.Device(card) as device:
+        with cupy.cuda.Device(number) as device:
             if (capability := int(device.compute_capability)) < OLDEST_CAPABILITY:
                 return f"The GPU has compute capability {capability / 10}, and 7.5 is needed."
             cupy.RawKernel('extern "C" __global__ void probe() {}', "probe")((1,), (1,), ())
             probe = cupy.asarray([[1.0, 0.0], [0.0, 1.0]])
             (probe @ probe).get()
     except Exception as error:  # Each missing CUDA library fails with a type of its own.
-        if not is_out_of_memory(error):  # A full card may have room by the time that it is used.
+        if not is_out_of_memory(error):  # A full GPU may have room by the time that it is used.
             return f"CuPy finds a GPU but cannot compute on it ({error}). {_INSTALL}"
     return None
 
@@ -53,14 +56,14 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def is_passing(error: BaseException) -> bool:
-    """Tell a lack of memory, on the card or on the host, which says nothing about a program."""
+    """Return whether an error is transient: a lack of memory, on the GPU or on the host."""
     return isinstance(error, MemoryError) or is_out_of_memory(error)
 
 
-def library(card: int | None = None) -> "Card":
-    from ann_accel.backends.cuda.card import Card
+def library(number: int | None = None) -> "GPU":
+    from ann_accel.backends.cuda.gpu import GPU
 
-    return Card(card)
+    return GPU(number)
 
 
 def count() -> int:

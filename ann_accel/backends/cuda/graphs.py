@@ -10,8 +10,8 @@ import cupy
 import numpy as np
 
 from ann_accel.backends.cuda import cublas, device, transfers
-from ann_accel.backends.cuda.card import Card
 from ann_accel.backends.cuda.checks import CaptureError
+from ann_accel.backends.cuda.gpu import GPU
 from ann_accel.backends.cuda.launches import THREADS, LibraryCall
 from ann_accel.backends.cuda.program import REFRESH_BLOCKS, Program
 from ann_accel.forking import cached_property
@@ -22,13 +22,13 @@ MOST_STEPS, MOST_LAUNCHES = 32, 512
 KEPT_GRAPHS, KEPT_CALLS = 64, 8
 
 
-class Model(NamedTuple):
-    """One network's part in a run of steps."""
+class ModelRun(NamedTuple):
+    """One model's arguments for a run of steps."""
 
     buffers: tuple[int, ...]  # the address of each of the layout's buffers
     call: list[int]  # the words of its `Call` that come before those addresses
     rows: list[tuple[int, int]]  # for each run of steps of one size: its end, and its rows
-    count_steps: Callable[[int], None]  # hears of its steps as they are queued
+    count_steps: Callable[[int], None]  # is called with the number of steps, as they are queued
 
 
 def _upload_words(words: tuple[tuple[int, ...], ...]) -> Any:
@@ -36,10 +36,10 @@ def _upload_words(words: tuple[tuple[int, ...], ...]) -> Any:
 
 
 class Graphs:
-    """One program's graphs on a card. They are replayed only on the buffers of a live runner."""
+    """One program's graphs on a GPU. They are replayed only on the buffers of a live runner."""
 
-    def __init__(self, card: Card, program: Program) -> None:
-        self._card, self._program, self._layout = card, program, program.layout
+    def __init__(self, gpu: GPU, program: Program) -> None:
+        self._gpu, self._program, self._layout = gpu, program, program.layout
         self._calls: dict[int, Any] = {}  # for each number of models
         # CuPy's pool hands out the same addresses again, so most epochs repeat earlier calls.
         self._uploaded_calls = lru_cache(KEPT_CALLS)(_upload_words)
@@ -61,24 +61,24 @@ class Graphs:
             kernel.compile()  # Nothing may load during a capture.
         return kernels
 
-    def _send(self, models: Sequence[Model]) -> Any:
-        """Put the models' calls where the graphs for so many models look for them."""
+    def _send(self, models: Sequence[ModelRun]) -> Any:
+        """Copy the models' `Call` structs to the address that their graphs read."""
         words = tuple((*model.call, *model.buffers) for model in models)
         calls = self._uploaded_calls(words)
         if len(models) not in self._calls:
             self._calls[len(models)] = cupy.empty_like(calls)
-        home = self._calls[len(models)]
-        home.data.copy_from_device_async(calls.data, calls.nbytes)
-        return home
+        fixed = self._calls[len(models)]
+        fixed.data.copy_from_device_async(calls.data, calls.nbytes)
+        return fixed
 
-    def refresh(self, model: Model) -> None:
+    def refresh(self, model: ModelRun) -> None:
         """Bring a model's bfloat16 copies up to date with its state."""
         call = self._uploaded_calls(((*model.call, *model.buffers),))
         self._kernels["refresh"]((REFRESH_BLOCKS,), (THREADS,), (call, np.int32(0)))
 
-    def replay(self, models: list[Model]) -> list[None]:
-        """Queue the steps of models that have equally many."""
-        with self._card.scope():
+    def replay(self, models: list[ModelRun]) -> list[None]:
+        """Queue the steps of several models, which all have the same number of steps."""
+        with self._gpu.scope():
             models = sorted(models, key=lambda model: model.buffers)  # Threads come in any order.
             calls = self._send(models)
             runs = [
@@ -92,7 +92,7 @@ class Graphs:
                     graph.launch()
         return [None] * len(models)
 
-    def _runs(self, models: Sequence[Model]) -> list[tuple[tuple[int, ...], int, int]]:
+    def _runs(self, models: Sequence[ModelRun]) -> list[tuple[tuple[int, ...], int, int]]:
         """Cut the steps into graphs. Return each one's rows, its length and its replays."""
         rows = [model.rows for model in models]
         launches = len(self._layout.launches) + len(self._layout.calls) * (len(models) - 1)
@@ -105,7 +105,9 @@ class Graphs:
             runs += [(sizes, longest, whole)] * (whole > 0) + [(sizes, rest, 1)] * (rest > 0)
         return runs
 
-    def _graph(self, models: Sequence[Model], calls: Any, rows: tuple[int, ...], steps: int) -> Any:
+    def _graph(
+        self, models: Sequence[ModelRun], calls: Any, rows: tuple[int, ...], steps: int
+    ) -> Any:
         # Kernels find their buffers through the calls, but the library's addresses are captured.
         key = rows, steps, tuple(model.buffers for model in models if self._layout.calls)
         if key not in self._graphs:
@@ -118,16 +120,16 @@ class Graphs:
         return self._graphs[key]
 
     def _warmed_products(
-        self, models: Sequence[Model], rows: tuple[int, ...], cleanup: ExitStack
+        self, models: Sequence[ModelRun], rows: tuple[int, ...], cleanup: ExitStack
     ) -> dict[LibraryCall, list[Callable[[int], None]]]:
-        """Return what queues each model's products on a stream, having used each of those once."""
+        """Return the functions that queue each model's products, after one warm-up call each."""
         if not self._layout.calls:
             return {}
-        card, precision = self._card, self._program.variant.precision
-        self._workspace = self._workspace or card.once(
+        gpu, precision = self._gpu, self._program.variant.precision
+        self._workspace = self._workspace or gpu.once(
             "workspace", partial(cupy.cuda.alloc, cublas.WORKSPACE_BYTES)
         )
-        multiplier = cublas.Multiplier(precision, card.number, self._workspace.ptr, cleanup)
+        multiplier = cublas.Multiplier(precision, gpu.number, self._workspace.ptr, cleanup)
         products: dict[LibraryCall, list[Callable[[int], None]]] = {}
         for call in self._layout.calls:
             for model, height in zip(models, rows, strict=True):
@@ -150,7 +152,7 @@ class Graphs:
         return [
             partial(multiply, launch)
             if isinstance(launch, LibraryCall)
-            else self._kernel(f"launch_{i}", sum(piece.tiles(rows) for piece in launch), calls)
+            else self._kernel(f"launch_{i}", sum(segment.tiles(rows) for segment in launch), calls)
             for i, launch in enumerate(self._layout.launches)
         ]
 
@@ -160,7 +162,9 @@ class Graphs:
 
     def _captured(self, launches: list[Callable[[int], None]], calls: Any, steps: int) -> Any:
         endings = [self._kernel("advance", 1, calls)]
-        if deferred := self._layout.deferred:  # Those pieces have the first launch's first blocks.
+        if (
+            deferred := self._layout.deferred
+        ):  # Those segments have the first launch's first blocks.
             endings.insert(0, self._kernel("launch_0", sum(p.tiles(0) for p in deferred), calls))
         try:
             with transfers.using(self._capture):
@@ -179,7 +183,7 @@ class Graphs:
             raise CaptureError(f"Capturing a CUDA graph failed: {error}") from error
         return graph
 
-    def _product(self, call: LibraryCall, model: Model, rows: int) -> cublas.Product:
+    def _product(self, call: LibraryCall, model: ModelRun, rows: int) -> cublas.Product:
         layout = self._layout
 
         def matrix(node: Node, is_bfloat16: bool, transposed: bool = False) -> cublas.Matrix:
@@ -189,9 +193,9 @@ class Graphs:
 
         (a, b), form = call.product.args, call.product.detail
         return cublas.Product(
-            matrix(a, layout.rounds, form == "aTb"),
-            matrix(b, layout.rounds, form == "abT"),
+            matrix(a, layout.uses_bfloat16, form == "aTb"),
+            matrix(b, layout.uses_bfloat16, form == "abT"),
             matrix(call.result, layout.is_rounded(call.result)),
-            matrix(call.bias, layout.rounds).address if call.bias else None,
-            call.floors,
+            matrix(call.bias, layout.uses_bfloat16).address if call.bias else None,
+            call.relu,
         )

@@ -14,7 +14,7 @@ from ann_accel.plan.schedule import Group, Kernel, Plan
 THREADS = 256  # in a block
 ROW_TILE = 4  # so few that a batch of 200 rows occupies 50 multiprocessors
 BLOCK_ROWS, PRODUCT_COLUMNS, LOOP_COLUMNS = 8, 32, 512  # tiles of a weight matrix
-# A gradient's taller tiles read its operands fewer times, if enough are left to fill a card.
+# A gradient's taller tiles read its operands fewer times, if enough are left to fill a GPU.
 TALL_BLOCK_ROWS, FEWEST_TALL_TILES = (32, 16), 96
 # Each block reads all of a product's weights, so past these the library is worth a launch.
 LIBRARY_WEIGHTS, LIBRARY_MULTIPLY_ADDS, LIBRARY_DEPTH = 128 << 10, 16 << 20, 2048
@@ -39,8 +39,8 @@ def large_products(plan: Plan, rows: int) -> frozenset[int]:
     return frozenset(i for i, node in products if is_large(node))
 
 
-class Piece(NamedTuple):
-    """Kernels that a block runs one after another on one tile."""
+class Segment(NamedTuple):
+    """The part of a group between library calls. A thread block runs it on one tile."""
 
     shape: Shape | None  # None for the batch's rows
     kernels: tuple[Kernel, ...]
@@ -75,14 +75,14 @@ class LibraryCall(NamedTuple):
     product: Node
     result: Node  # the product itself, or the last operation of the epilogue
     bias: Node | None = None  # a state vector that is added to every row
-    floors: bool = False  # whether negative sums then become zero
+    relu: bool = False  # whether negative sums then become zero
 
     @property
     def operands(self) -> tuple[Node, ...]:
         return (*self.product.args, self.bias) if self.bias else self.product.args
 
 
-Launch = tuple[Piece, ...] | LibraryCall
+Launch = tuple[Segment, ...] | LibraryCall
 
 
 def readers_of(plan: Plan) -> dict[Node, list[Node]]:
@@ -107,38 +107,38 @@ def with_epilogue(product: Node, plan: Plan, readers: dict[Node, list[Node]]) ->
     total = sole_reader(product, "add") if product.by_row else None
     if not total or total.args[1].op != "state" or total.args[1].shape != (1, product.shape[1]):
         return plain
-    floor = sole_reader(total, "maximum")
-    if floor and (floor.args[1].op, floor.args[1].detail) != ("constant", 0.0):
-        floor = None
-    nodes = (total, floor) if floor else (total,)
+    relu = sole_reader(total, "maximum")
+    if relu and (relu.args[1].op, relu.args[1].detail) != ("constant", 0.0):
+        relu = None
+    nodes = (total, relu) if relu else (total,)
     if not any(kernel.nodes == nodes for kernel in plan.kernels):
         return plain
-    return LibraryCall(product, nodes[-1], total.args[1], bool(floor))
+    return LibraryCall(product, nodes[-1], total.args[1], bool(relu))
 
 
 def stage_launches(stage: Sequence[Group], calls: Sequence[LibraryCall]) -> list[Launch]:
-    """Line the groups up at their ends, so that all of a stage's updates are one launch."""
+    """Return a stage's launches. The groups' last parts, which are the updates, share one."""
     pending = [_parts(group, calls) for group in stage]
     launches: list[Launch] = []
     while last := [parts.pop() for parts in pending if parts]:
-        if pieces := tuple(part for part in last if isinstance(part, Piece)):
-            launches.insert(0, pieces)
+        if segments := tuple(part for part in last if isinstance(part, Segment)):
+            launches.insert(0, segments)
         launches[:0] = [part for part in last if isinstance(part, LibraryCall)]
     return launches
 
 
-def _parts(group: Group, calls: Sequence[LibraryCall]) -> list[Piece | LibraryCall]:
+def _parts(group: Group, calls: Sequence[LibraryCall]) -> list[Segment | LibraryCall]:
     """Cut a group at the products that go to the library."""
     call_of = {call.product: call for call in calls}
     epilogues = {call.result for call in calls}
-    parts: list[Piece | LibraryCall] = []
+    parts: list[Segment | LibraryCall] = []
     for kernel in group.kernels:
         if kernel.nodes[0] in call_of:
             parts.append(call_of[kernel.nodes[0]])
         elif kernel.nodes[-1] in epilogues:
             continue
-        elif parts and isinstance(parts[-1], Piece):
-            parts[-1] = Piece(group.shape, (*parts[-1].kernels, kernel))
+        elif parts and isinstance(parts[-1], Segment):
+            parts[-1] = Segment(group.shape, (*parts[-1].kernels, kernel))
         else:
-            parts.append(Piece(group.shape, (kernel,)))
+            parts.append(Segment(group.shape, (kernel,)))
     return parts

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from ann_accel.backends import eager
 from ann_accel.backends.cuda import checks
-from ann_accel.backends.cuda.card import Card
 from ann_accel.backends.cuda.cublas import NoAlgorithmError
+from ann_accel.backends.cuda.gpu import GPU
 from ann_accel.backends.cuda.program import Program, Variant, generate
 from ann_accel.backends.cuda.runner import GraphRunner
 from ann_accel.backends.interface import Job, Runner, SequenceLayout, Steps
@@ -20,22 +20,22 @@ from ann_accel.backends.launch_batcher import LaunchBatcher
 from ann_accel.forking import held_across_fork
 from ann_accel.plan.graph import STEPS
 
-# Threads must get one cached program, to be launched together.
+# Threads can be launched together only if they get the same Program object from the cache.
 _GENERATING = held_across_fork(threading.RLock())
 _LENGTHS = [2, 3, 1, 3, 2]  # of the sequences in a check
-OUTPUT_SHARE = 0.25  # of the tolerance, for the output, which kinks disturb less than a gradient
+OUTPUT_SHARE = 0.25  # of the tolerance, for the output, which rounding upsets less than a gradient
 
 
-def _trial_error(card: Card, program: Program, job: Job, random: np.random.Generator) -> float:
+def _trial_error(gpu: GPU, program: Program, job: Job, random: np.random.Generator) -> float:
     """Take one step of a small job like this one, compiled and on NumPy, and compare the two."""
     sequences = job.sequences and SequenceLayout(np.cumsum([0, *_LENGTHS]), job.sequences.stepwise)
     data = [
-        checks.made_up_data(
+        checks.synthetic_data(
             random, each, sum(_LENGTHS) if each.height == STEPS else checks.ROWS, each.width
         )
         for each in program.variant.signature.sources
     ]
-    state = checks.made_up_state(random, card.fetch(job.state))
+    state = checks.synthetic_state(random, gpu.fetch(job.state))
     trial = job._replace(state=state, data=data, max_rows=checks.ROWS, sequences=sequences)
     scalars = random.uniform(0.25, 0.75, (1, job.n_scalars))
     order = random.permutation(checks.ROWS)
@@ -44,9 +44,9 @@ def _trial_error(card: Card, program: Program, job: Job, random: np.random.Gener
     # A gradient can be a tiny part of the new state. It shows against a step that has one row.
     baselines = _on_numpy(trial, steps._replace(counts=np.array([1])))
     baselines[0] = (1 - OUTPUT_SHARE) * expected[0]
-    uploaded = trial._replace(data=[card.upload(array) for array in data])
-    with closing(GraphRunner(card, program, uploaded, None)) as runner:
-        results = map(card.download, [runner.run(steps), *runner.peek(slice(None))])
+    uploaded = trial._replace(data=[gpu.upload(array) for array in data])
+    with closing(GraphRunner(gpu, program, uploaded, None)) as runner:
+        results = map(gpu.download, [runner.run(steps), *runner.peek(slice(None))])
         return checks.relative_error(results, expected, baselines)
 
 
@@ -56,27 +56,27 @@ def _on_numpy(job: Job, steps: Steps) -> list[Any]:
         return [runner.run(steps), *runner.peek(slice(None))]
 
 
-def _checked(card: Card, variant: Variant, job: Job) -> Program:
-    """Return a program that works on this card, if need be with less asked of cuBLASLt."""
+def _checked(gpu: GPU, variant: Variant, job: Job) -> Program:
+    """Return a program that has passed its check, without epilogues if cuBLASLt lacks them."""
     with _GENERATING:
         program = generate(variant)
     try:
-        trial = partial(_trial_error, card, program, job)
+        trial = partial(_trial_error, gpu, program, job)
         checks.verify(
-            (hash(program.source), variant.precision, card.number), variant.precision, trial
+            (hash(program.source), variant.precision, gpu.number), variant.precision, trial
         )
     except NoAlgorithmError:
         if not variant.fuses:
             raise
-        return _checked(card, variant._replace(fuses=False), job)
+        return _checked(gpu, variant._replace(fuses=False), job)
     return program
 
 
-class _Fallible:
-    """A compiled runner that hands over to an eager one if a graph cannot be captured."""
+class _RunnerWithFallback:
+    """A compiled runner that falls back to eager execution if a graph cannot be captured."""
 
-    def __init__(self, card: Card, job: Job, runner: Runner, cleanup: ExitStack) -> None:
-        self._card, self._job, self._runner, self._cleanup = card, job, runner, cleanup
+    def __init__(self, gpu: GPU, job: Job, runner: Runner, cleanup: ExitStack) -> None:
+        self._gpu, self._job, self._runner, self._cleanup = gpu, job, runner, cleanup
         self._earlier_steps = 0
 
     def run(self, steps: Steps) -> Any:
@@ -86,7 +86,7 @@ class _Fallible:
             checks.warn_of(error)
         self._earlier_steps = self._runner.steps_done()
         job = self._job._replace(state=self._runner.peek(slice(None)))
-        self._runner = self._cleanup.enter_context(eager.load(self._card, None, job))
+        self._runner = self._cleanup.enter_context(eager.load(self._gpu, None, job))
         return self._runner.run(steps)
 
     def steps_done(self) -> int:
@@ -104,17 +104,17 @@ class _Fallible:
 
 @contextmanager
 def load(
-    card: Card, precision: str | None, batcher: LaunchBatcher | None, is_required: bool, job: Job
+    gpu: GPU, precision: str | None, batcher: LaunchBatcher | None, is_required: bool, job: Job
 ) -> Iterator[Runner]:
-    """Unless compiled code `is_required`, any failure to get it is a warning."""
-    with card.scope(), ExitStack() as cleanup:
-        resident = job._replace(data=[card.share(array) for array in job.data])
+    """Load a job. Unless compiled code `is_required`, a failure of CUDA is only a warning."""
+    with gpu.scope(), ExitStack() as cleanup:
+        resident = job._replace(data=[gpu.share(array) for array in job.data])
         program = None
         with checks.tolerating(not is_required):
-            program = _checked(card, Variant.of(resident, precision), job)
+            program = _checked(gpu, Variant.of(resident, precision), job)
         if not program:
-            yield cleanup.enter_context(eager.load(card, None, job))
+            yield cleanup.enter_context(eager.load(gpu, None, job))
             return
-        runner = cleanup.enter_context(closing(GraphRunner(card, program, resident, batcher)))
-        del resident  # An error's traceback would keep the data on the card.
-        yield runner if is_required else _Fallible(card, job, runner, cleanup)
+        runner = cleanup.enter_context(closing(GraphRunner(gpu, program, resident, batcher)))
+        del resident  # An error's traceback would keep the data on the GPU.
+        yield runner if is_required else _RunnerWithFallback(gpu, job, runner, cleanup)

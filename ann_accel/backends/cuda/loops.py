@@ -1,4 +1,4 @@
-"""Fused loops in CUDA C: elementwise operations and the reductions that ride along with them.
+"""Fused loops in CUDA C: elementwise operations and the reductions that share their loop.
 
 A thread loads a pack of every input, computes on the packs, and only then stores. All its loads
 are therefore in flight together, and a result may overwrite an input.
@@ -7,9 +7,9 @@ are therefore in flight together, and a result may overwrite an input.
 import math
 
 from ann_accel.backends.compiled import ceil_divide
-from ann_accel.backends.cuda.blocks import Block
+from ann_accel.backends.cuda.blocks import ThreadBlock
 from ann_accel.backends.cuda.launches import THREADS
-from ann_accel.backends.cuda.layout import ROW_ALIGNMENT, Buffer, home
+from ann_accel.backends.cuda.layout import ROW_ALIGNMENT, Buffer, storage_of
 from ann_accel.backends.cuda.scalars import StepTable
 from ann_accel.plan.graph import BITS, COPIES, COUNTERS, MASKS, ROW_REDUCTIONS, UNARY, Node
 
@@ -60,7 +60,7 @@ def _clamped(index: str, last: int) -> str:
 class Loop:
     """Emits one kernel of elementwise operations over a block's tile."""
 
-    def __init__(self, block: Block, table: StepTable) -> None:
+    def __init__(self, block: ThreadBlock, table: StepTable) -> None:
         self._block, self._emit, self._table = block, block.emit, table
         self._nodes = block.kernel.nodes
         self._width = self._nodes[0].extent[1]
@@ -76,8 +76,8 @@ class Loop:
             return 1
         places = [layout.source(node, block.kernel) for node in self._inputs]
         places += [place for node in self._nodes for place in layout.destinations(node)]
-        is_narrow = any(isinstance(place, Buffer) and place.is_bfloat16 for place in places)
-        size = ROW_ALIGNMENT if is_narrow and self._nodes[0].by_row else layout.vector
+        has_bfloat16 = any(isinstance(place, Buffer) and place.is_bfloat16 for place in places)
+        size = ROW_ALIGNMENT if has_bfloat16 and self._nodes[0].by_row else layout.vector
         # The rows of the output have no padding.
         return math.gcd(size, self._width) if layout.plan.output in self._nodes else size
 
@@ -120,16 +120,16 @@ class Loop:
         return self._emit.let(f"const Pack<{size}>", self._block.load(node, row, column, size))
 
     def _load_window(self, node: Node, column: str) -> str:
-        """Load the widest pieces that stay aligned. Outside the argument, load the nearest."""
+        """Load the widest parts that stay aligned. Outside the argument, load the nearest."""
         emit, (source,), (down, across) = self._emit, node.args, node.detail
         height, width = source.shape
         row = self._row if node.by_row else _clamped(f"{self._row} + {down}", height - 1)
         size, pack = math.gcd(self._size, across), emit.packs(self._size)
         with emit.unrolled(self._size // size) as i:
             first = _clamped(f"{column} + {across} + {i} * {size}", (width - 1) // size * size)
-            piece = emit.let(f"const Pack<{size}>", self._block.load(source, row, first, size))
+            part = emit.let(f"const Pack<{size}>", self._block.load(source, row, first, size))
             with emit.unrolled(size) as j:
-                emit.line(f"{pack}.at[{i} * {size} + {j}] = {piece}.at[{j}];")
+                emit.line(f"{pack}.at[{i} * {size} + {j}] = {part}.at[{j}];")
         return pack
 
     def _compute(self, column: str, totals: dict[Node, str]) -> None:
@@ -153,13 +153,13 @@ class Loop:
         with self._emit.when(f"thread % {threads} == 0 && {block.row} < {block.tile.height}"):
             block.store_element(node, self._row if by_row else block.tile.number, "0", total)
 
-    def _total(self, pieces: Node) -> str:
+    def _total(self, partial_sums: Node) -> str:
         block = self._block
         total = self._emit.let("real", 0)
-        tiles, _ = block.layout.stored_shape(pieces)
+        tiles, _ = block.layout.stored_shape(partial_sums)
         in_flight = 4 if tiles > 4 * THREADS else 1
         with self._emit.loop("thread", tiles, THREADS, in_flight, tiles <= THREADS) as tile:
-            self._emit.line(f"{total} += {block.element(pieces, tile, '0')};")
+            self._emit.line(f"{total} += {block.element(partial_sums, tile, '0')};")
         block.reduce(total, _SUM[0], THREADS, tiles)
         return total
 
@@ -185,7 +185,7 @@ class Loop:
 
     def _value(self, node: Node, column: str) -> str:
         if node in self._known or not node.free:
-            return self._known.get(node) or self._known[home(node)]
+            return self._known.get(node) or self._known[storage_of(node)]
         if node in self._table.fields:
             value = self._let(node, f"step.{self._table.fields[node]}")
         elif node.args:

@@ -20,10 +20,10 @@ from ann_accel.plan.graph import Node
 
 THREADS = 32
 TRIAL_UNITS, TRIAL_COLUMNS = THREADS + 2, 11
-UNFUSED = "--fmad=false"  # A fused multiply-add rounds otherwise, and a tie can turn on that.
+UNFUSED = "--fmad=false"  # Fused multiply-adds round differently from NumPy, which can flip a tie.
 
 
-class _Machine:
+class _Emitter:
     def __init__(self, emit: Writer, signature: Signature) -> None:
         self._emit, self._signature = emit, signature
 
@@ -98,7 +98,7 @@ class _Machine:
 def generate(signature: Signature) -> str:
     emit = Writer()
     with emit.scope('extern "C" __global__ void run(long long table_address)'):
-        _Machine(emit, signature).emit(per_sample.trace(signature.function, signature.shapes))
+        _Emitter(emit, signature).emit(per_sample.trace(signature.function, signature.shapes))
     return "\n".join(emit.lines) + "\n"
 
 
@@ -117,11 +117,11 @@ class _UncheckedRunner(NativeRunner):
         kernel((blocks, 1), (THREADS,), (np.int64(uploaded.data.ptr),))
 
 
-def _trial_error(card: ArrayLibrary, signature: Signature, random: np.random.Generator) -> float:
-    """Take a few made-up rows through the kernel and through NumPy, and compare the two."""
+def _trial_error(gpu: ArrayLibrary, signature: Signature, random: np.random.Generator) -> float:
+    """Take a few synthetic rows through the kernel and through NumPy, and compare the two."""
     function, shapes, sources, *_ = signature
     data = [
-        checks.made_up_data(random, source, checks.ROWS, 1 if i else TRIAL_COLUMNS)
+        checks.synthetic_data(random, source, checks.ROWS, 1 if i else TRIAL_COLUMNS)
         for i, source in enumerate(sources)
     ]
     wide = random.normal(size=(shapes.wide, TRIAL_UNITS, TRIAL_COLUMNS))
@@ -131,7 +131,7 @@ def _trial_error(card: ArrayLibrary, signature: Signature, random: np.random.Gen
         random.uniform(0.25, 0.75, (checks.ROWS, shapes.scalars)),
     )
     results = []
-    for library, kind in ((card, _UncheckedRunner), (NUMPY, EagerRunner)):
+    for library, kind in ((gpu, _UncheckedRunner), (NUMPY, EagerRunner)):
         runner: Any = kind(library, PerSampleJob(function, data))
         runner.write(library.upload(wide), library.upload(narrow))
         runner.run(rows, scalars)
@@ -142,9 +142,9 @@ def _trial_error(card: ArrayLibrary, signature: Signature, random: np.random.Gen
 class Runner(_UncheckedRunner):
     """Checks the kernel first. Unless it `is_required`, a failure means eager execution."""
 
-    def __init__(self, is_required: bool, card: Any, job: PerSampleJob) -> None:
-        super().__init__(card, job)
-        self._is_required, self._card, self._job = is_required, card, job
+    def __init__(self, is_required: bool, gpu: Any, job: PerSampleJob) -> None:
+        super().__init__(gpu, job)
+        self._is_required, self._gpu, self._job = is_required, gpu, job
         self._is_checked = False
         self._eager: EagerRunner | None = None
 
@@ -152,10 +152,10 @@ class Runner(_UncheckedRunner):
         if not (self._is_checked or self._eager):
             signature = self._signature(scalars.shape[1])
             with checks.tolerating(not self._is_required):
-                key = hash(generate(signature)), self._card.number
-                checks.verify(key, "float64", partial(_trial_error, self._card, signature))
+                key = hash(generate(signature)), self._gpu.number
+                checks.verify(key, "float64", partial(_trial_error, self._gpu, signature))
                 self._is_checked = True
-            self._eager = None if self._is_checked else EagerRunner(self._card, self._job)
+            self._eager = None if self._is_checked else EagerRunner(self._gpu, self._job)
         if not self._eager:
             super().run(rows, scalars)
             return

@@ -1,6 +1,6 @@
 """Products that a block computes for itself, because they are too small for a library call.
 
-Their time is the number of trips to global memory that follow one another, so each trip carries
+They are bound by the latency of successive round trips to global memory, so each trip carries
 as many 128-bit loads as the registers hold. A thread sums four rows by one pack of columns over
 a slice of the depth, and the slices are then added in a fixed order.
 """
@@ -8,7 +8,7 @@ a slice of the depth, and the slices are then added in a fixed order.
 from typing import NamedTuple
 
 from ann_accel.backends.compiled import ceil_divide
-from ann_accel.backends.cuda.blocks import Block
+from ann_accel.backends.cuda.blocks import ThreadBlock
 from ann_accel.backends.cuda.launches import PRODUCT_COLUMNS, ROW_TILE, THREADS
 from ann_accel.backends.cuda.layout import STAGING_BYTES, VECTOR_BYTES, SharedTile
 from ann_accel.plan.graph import Node
@@ -19,8 +19,8 @@ MOST_STAGED_ROWS = 256
 SUMMED_ROWS = 8  # that a thread loads in one trip, which covers a batch of 256
 
 
-class Share(NamedTuple):
-    """How a block's threads share a tile of the result, with C expressions for this thread."""
+class ThreadMap(NamedTuple):
+    """How a block's threads divide a tile of the result, with C expressions for this thread."""
 
     lanes: int
     slices: int
@@ -30,7 +30,7 @@ class Share(NamedTuple):
     first_row: str = "0"
 
 
-def emit_product(block: Block, node: Node) -> None:
+def emit_product(block: ThreadBlock, node: Node) -> None:
     if node.by_row:
         _emit_rows_by_weights(block, node)
     elif node.detail == "1b":
@@ -39,7 +39,7 @@ def emit_product(block: Block, node: Node) -> None:
         _emit_sum_over_batch(block, node)
 
 
-def _emit_rows_by_weights(block: Block, node: Node) -> None:
+def _emit_rows_by_weights(block: ThreadBlock, node: Node) -> None:
     """Emit a @ b or a @ b.T. A block uses each weight once, so those go straight to registers."""
     emit, tile, size = block.emit, block.tile, block.layout.vector
     width, depth = node.shape[1], node.args[0].shape[1]
@@ -48,9 +48,9 @@ def _emit_rows_by_weights(block: Block, node: Node) -> None:
     slices = THREADS // lanes
     # Neighbouring threads read neighbouring weights, whichever way the matrix lies.
     if node.detail == "abT":
-        share = Share(lanes, slices, ROW_TILE, f"(thread / {slices})", f"(thread % {slices})")
+        threads = ThreadMap(lanes, slices, ROW_TILE, f"(thread / {slices})", f"(thread % {slices})")
     else:
-        share = Share(lanes, slices, ROW_TILE, f"(thread % {lanes})", f"(thread / {lanes})")
+        threads = ThreadMap(lanes, slices, ROW_TILE, f"(thread % {lanes})", f"(thread / {lanes})")
     rounds = ceil_divide(depth, size * slices)
     is_near = isinstance(block.layout.source(node.args[0], block.kernel), SharedTile)
     most_rounds = LOADS_IN_FLIGHT // (size if is_near else size + ROW_TILE)
@@ -58,21 +58,21 @@ def _emit_rows_by_weights(block: Block, node: Node) -> None:
     trip = rounds_a_trip * slices * size  # of the depth
 
     with emit.loop(0, width, lanes * size, once=width <= lanes * size) as start:
-        column = emit.let("int", f"{start} + {share.lane} * {size}")
+        column = emit.let("int", f"{start} + {threads.lane} * {size}")
         sums = emit.packs(size, tile.most_rows)
         with (
             emit.when(f"{column} < {width}"),
-            emit.loop(f"{share.slice} * {size}", depth, trip, once=depth <= trip) as first,
+            emit.loop(f"{threads.slice} * {size}", depth, trip, once=depth <= trip) as first,
         ):
             _emit_trip(block, node, sums, column, first, rounds_a_trip, slices * size)
         used = min(slices, ceil_divide(depth, size))
-        _add_slices(block, node, share, sums, start, used)
+        _add_slices(block, node, threads, sums, start, used)
         if width > lanes * size:
             emit.synchronize()
 
 
 def _emit_trip(
-    block: Block, node: Node, sums: str, column: str, first: str, rounds: int, gap: int
+    block: ThreadBlock, node: Node, sums: str, column: str, first: str, rounds: int, gap: int
 ) -> None:
     """Load several squares of weights, `gap` apart along the depth, and then multiply by them.
 
@@ -109,33 +109,33 @@ def _depth(node: Node) -> str:
     return "step.total" if node.args[0].timed else "step.count"
 
 
-def _emit_column_sums(block: Block, node: Node) -> None:
+def _emit_column_sums(block: ThreadBlock, node: Node) -> None:
     """Emit the sum of b's rows. Each number is used once, so none is staged."""
     emit, tile, size = block.emit, block.tile, block.layout.vector
     lanes = PRODUCT_COLUMNS // size
-    share = Share(lanes, THREADS // lanes, 1, f"(thread % {lanes})", f"(thread / {lanes})")
+    threads = ThreadMap(lanes, THREADS // lanes, 1, f"(thread % {lanes})", f"(thread / {lanes})")
     depth, sums = _depth(node), emit.packs(size, 1)
-    column = emit.let("int", f"{tile.first_column} + {share.lane} * {size}")
+    column = emit.let("int", f"{tile.first_column} + {threads.lane} * {size}")
     with (
         emit.when(f"{column} < {node.shape[1]}"),
-        emit.loop(share.slice, depth, SUMMED_ROWS * share.slices) as first,
+        emit.loop(threads.slice, depth, SUMMED_ROWS * threads.slices) as first,
         emit.unrolled(SUMMED_ROWS) as turn,
     ):
-        k = emit.let("int", f"{first} + {turn} * {share.slices}")
+        k = emit.let("int", f"{first} + {turn} * {threads.slices}")
         row = block.load(node.args[0], f"lesser({k}, {depth} - 1)", column, size)
         term = emit.let(f"const Pack<{size}>", row)
         with emit.unrolled(size) as j:
             emit.line(f"{sums}[0].at[{j}] += {k} < {depth} ? {term}.at[{j}] : (real)0;")
-    _add_slices(block, node, share, sums, tile.first_column, share.slices)
+    _add_slices(block, node, threads, sums, tile.first_column, threads.slices)
 
 
-def _emit_sum_over_batch(block: Block, node: Node) -> None:
+def _emit_sum_over_batch(block: ThreadBlock, node: Node) -> None:
     """Emit a.T @ b, from operands that are staged in shared memory."""
     emit, tile, size = block.emit, block.tile, block.layout.vector
     lanes, rows = PRODUCT_COLUMNS // size, min(ROW_TILE, tile.most_rows)
     team = lanes * tile.most_rows // rows  # the threads that cover the tile once
     lane, first_row = f"(thread % {lanes})", f"(thread % {team} / {lanes} * {rows})"
-    share = Share(lanes, THREADS // team, rows, lane, f"(thread / {team})", first_row)
+    threads = ThreadMap(lanes, THREADS // team, rows, lane, f"(thread / {team})", first_row)
     a_packs, b_packs = ceil_divide(tile.most_rows, size), ceil_divide(tile.most_columns, size)
     chunk = min(STAGING_BYTES // VECTOR_BYTES // (a_packs + b_packs), MOST_STAGED_ROWS)
     a = _Staged(node.args[0], tile.first_row, a_packs, 0)
@@ -148,7 +148,7 @@ def _emit_sum_over_batch(block: Block, node: Node) -> None:
         emit.synchronize()
         with (
             emit.when(f"{lane} < {b_packs}"),
-            emit.loop(share.slice, count, share.slices, unroll=2) as k,
+            emit.loop(threads.slice, count, threads.slices, unroll=2) as k,
         ):
             address = f"shared + {k} * {a_packs * size} + {first_row}"
             left = emit.let(f"const Pack<{rows}>", f"load<{rows}>({address})")
@@ -157,7 +157,7 @@ def _emit_sum_over_batch(block: Block, node: Node) -> None:
             with emit.unrolled(rows) as row, emit.unrolled(size) as j:
                 emit.line(f"{sums}[{row}].at[{j}] += {left}.at[{row}] * {right}.at[{j}];")
         emit.synchronize()
-    _add_slices(block, node, share, sums, tile.first_column, share.slices)
+    _add_slices(block, node, threads, sums, tile.first_column, threads.slices)
 
 
 class _Staged(NamedTuple):
@@ -169,7 +169,7 @@ class _Staged(NamedTuple):
     offset: int  # in packs
 
 
-def _stage(block: Block, operands: list[_Staged], start: str, count: str, most: int) -> None:
+def _stage(block: ThreadBlock, operands: list[_Staged], start: str, count: str, most: int) -> None:
     """Copy `count` rows of each operand into shared memory, in one trip."""
     emit, size = block.emit, block.layout.vector
     registers = [emit.packs(size, ceil_divide(most * each.packs, THREADS)) for each in operands]
@@ -189,24 +189,25 @@ def _stage(block: Block, operands: list[_Staged], start: str, count: str, most: 
                     )
 
 
-def _add_slices(block: Block, node: Node, share: Share, sums: str, start: str, used: int) -> None:
+def _add_slices(
+    block: ThreadBlock, node: Node, threads: ThreadMap, sums: str, start: str, used: int
+) -> None:
     """Add up the first `used` slices' sums for the columns from `start` on, and store them."""
     emit, tile, size = block.emit, block.tile, block.layout.vector
     _, end = block.columns(node.shape[1])
 
     def scratch(row: str, part: str, lane: str) -> str:
         """An odd number of packs between slices keeps their threads in different banks."""
-        return (
-            f"shared + ((({row}) * {share.slices} + {part}) * {share.lanes + 1} + {lane}) * {size}"
-        )
+        slot = f"(({row}) * {threads.slices} + {part}) * {threads.lanes + 1} + {lane}"
+        return f"shared + ({slot}) * {size}"
 
-    with emit.unrolled(share.rows) as row:
-        place = scratch(f"{share.first_row} + {row}", share.slice, share.lane)
+    with emit.unrolled(threads.rows) as row:
+        place = scratch(f"{threads.first_row} + {row}", threads.slice, threads.lane)
         emit.line(f"store({place}, {sums}[{row}]);")
     emit.synchronize()
-    once = tile.most_rows * share.lanes <= THREADS
-    with emit.loop("thread", f"{tile.height} * {share.lanes}", THREADS, once=once) as index:
-        row, lane = f"{index} / {share.lanes}", f"{index} % {share.lanes}"
+    once = tile.most_rows * threads.lanes <= THREADS
+    with emit.loop("thread", f"{tile.height} * {threads.lanes}", THREADS, once=once) as index:
+        row, lane = f"{index} / {threads.lanes}", f"{index} % {threads.lanes}"
         column = emit.let("int", f"{start} + {lane} * {size}")
         with emit.when(f"{column} < {end}"):
             total = emit.packs(size)

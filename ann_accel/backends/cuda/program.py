@@ -6,12 +6,12 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ann_accel.backends.compiled import CACHED_PROGRAMS, Signature, ceil_divide, plan_for
-from ann_accel.backends.cuda.blocks import PACKS, Block, Tile, Writer
+from ann_accel.backends.cuda.blocks import PACKS, ThreadBlock, Tile, Writer
 from ann_accel.backends.cuda.launches import (
     ROW_TILE,
     THREADS,
     LibraryCall,
-    Piece,
+    Segment,
     large_products,
 )
 from ann_accel.backends.cuda.layout import Buffer, Layout, Place
@@ -20,7 +20,7 @@ from ann_accel.backends.cuda.products import emit_product
 from ann_accel.backends.cuda.scalars import StepTable
 from ann_accel.backends.cuda.sources import c_type, emit_gather, emit_sparse_product, pack_size
 from ann_accel.backends.interface import Job
-from ann_accel.plan.schedule import Kernel, sweeps
+from ann_accel.plan.schedule import Kernel, phases
 
 REFRESH_BLOCKS = 128
 
@@ -47,7 +47,7 @@ class Variant(NamedTuple):
 
     @classmethod
     def of(cls, job: Job, precision: str | None) -> "Variant":
-        """Describe a job whose data is on the card."""
+        """Describe a job whose data is on the GPU."""
         signature = Signature.of(job)
         large = large_products(plan_for(signature), job.max_rows)
         if not (large and precision and signature.dtype.itemsize == 4):
@@ -113,43 +113,45 @@ class Program:
                     pack = f"load<{size}>(b{exact.number} + {offset})"
                     emit.line(f"store(b{copy.number} + {offset}, {pack});")
 
-    def _emit_launch(self, name: str, pieces: Sequence[Piece]) -> None:
+    def _emit_launch(self, name: str, segments: Sequence[Segment]) -> None:
         emit, layout = self._emit, self.layout
-        shared = max(layout.shared_bytes[piece] for piece in pieces) // layout.dtype.itemsize
+        shared = max(layout.shared_bytes[segment] for segment in segments) // layout.dtype.itemsize
         with self._kernel(name):
             emit.line(f"__shared__ Pack<{layout.vector}> memory[{shared // layout.vector}];")
             emit.line("real* const shared = (real*)memory;")
             first = 0
-            for piece in sorted(pieces, key=lambda p: p.shape is None):  # Row tiles vary in number.
+            for segment in sorted(
+                segments, key=lambda p: p.shape is None
+            ):  # Row tiles vary in number.
                 number = f"((int)blockIdx.x - {first})"
-                first += piece.tiles(0)
-                conditions = [f"{number} >= 0"] + [f"blockIdx.x < {first}"] * bool(piece.shape)
-                is_deferred = piece in layout.deferred  # It finishes the step before this one.
+                first += segment.tiles(0)
+                conditions = [f"{number} >= 0"] + [f"blockIdx.x < {first}"] * bool(segment.shape)
+                is_deferred = segment in layout.deferred  # It finishes the step before this one.
                 with emit.when(" && ".join(conditions + ["ahead > 0"] * is_deferred)):
                     emit.line(f"const long long number = call->done + ahead - {int(is_deferred)};")
-                    self._emit_piece(piece, number)
+                    self._emit_segment(segment, number)
 
-    def _emit_piece(self, piece: Piece, number: str) -> None:
+    def _emit_segment(self, segment: Segment, number: str) -> None:
         emit = self._emit
         emit.line("const Step step = call->steps[number];")
         for name in ("order", "bounds", "offsets", "places"):
             emit.line(f"const long long* __restrict__ {name} = call->{name};")
         emit.line("real* __restrict__ output = call->output;")
-        accesses = [self._accesses(kernel) for kernel in piece.kernels]
+        accesses = [self._accesses(kernel) for kernel in segment.kernels]
         written = {place for _, writes in accesses for place in writes}
         # A CSR batch is first cleared and then filled, by different threads.
         sources = self.variant.signature.sources
-        gathers = (n for n in piece.nodes if n.op == "data" and sources[n.detail].index_dtypes)
+        gathers = (n for n in segment.nodes if n.op == "data" and sources[n.detail].index_dtypes)
         accesses += [(set(), set(self.layout.destinations(node))) for node in gathers]
         for buffer in self.layout.buffers:
             if users := sum(buffer in reads | writes for reads, writes in accesses):
                 # The compiler may move restricted accesses across a barrier, so a buffer through
                 # which threads pass values to one another is left unrestricted.
                 self._declare(buffer, buffer in written, users == 1 or buffer not in written)
-        if piece.shape is None:
+        if segment.shape is None:
             emit.line(f"if ({number} * {ROW_TILE} >= step.count) return;")
-        tile = _tile(emit, piece, number)
-        for i, (direction, kernels) in enumerate(sweeps(piece.kernels)):
+        tile = _tile(emit, segment, number)
+        for i, (direction, kernels) in enumerate(phases(segment.kernels)):
             if i:
                 emit.synchronize()
             for part in _time_steps(emit, tile, direction) if direction else [tile]:
@@ -177,7 +179,7 @@ class Program:
                 self._emit.synchronize()
                 read, written = set(), set()
             read, written = read | reads, written | writes
-            block, node = Block(self._emit, self.layout, tile, kernel), kernel.nodes[0]
+            block, node = ThreadBlock(self._emit, self.layout, tile, kernel), kernel.nodes[0]
             sources = self.variant.signature.sources
             if kernel.is_loop:
                 Loop(block, self.table).emit()
@@ -205,11 +207,11 @@ def _time_steps(emit: Writer, tile: Tile, direction: int) -> Iterator[Tile]:
         emit.synchronize()
 
 
-def _tile(emit: Writer, piece: Piece, number: str) -> Tile:
-    height, width = piece.tile
-    across = ceil_divide(piece.shape[1], width) if piece.shape else 1
+def _tile(emit: Writer, segment: Segment, number: str) -> Tile:
+    height, width = segment.tile
+    across = ceil_divide(segment.shape[1], width) if segment.shape else 1
     first_row = emit.let("int", f"{number} / {across} * {height}")
-    all_rows = piece.shape[0] if piece.shape else "step.count"
+    all_rows = segment.shape[0] if segment.shape else "step.count"
     rows = emit.let("int", f"lesser({height}, {all_rows} - {first_row})")
     first_column = emit.let("int", f"{number} % {across} * {width}")
     return Tile(number, first_row, rows, height, first_column, width)

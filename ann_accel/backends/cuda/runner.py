@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from ann_accel.backends.compiled import checked_steps, heights_of
 from ann_accel.backends.cuda import transfers
-from ann_accel.backends.cuda.card import Card
-from ann_accel.backends.cuda.graphs import Graphs, Model
+from ann_accel.backends.cuda.gpu import GPU
+from ann_accel.backends.cuda.graphs import Graphs, ModelRun
 from ann_accel.backends.cuda.program import Program
 from ann_accel.backends.interface import Job, Steps
 from ann_accel.backends.launch_batcher import LaunchBatcher
-from ann_accel.backends.sequences import timetable
+from ann_accel.backends.sequences import pack_sequences
 from ann_accel.plan.graph import STEPS
 
 
@@ -26,25 +26,23 @@ def _addresses(array: Any) -> list[int]:
 
 
 class _Uploaded(NamedTuple):
-    """Steps as they stand on the card."""
+    """A table of steps that has been uploaded to the GPU."""
 
     steps: Steps
     arrays: list[Any]  # the first five members of a `Call`, each of which may be None
-    rows: list[tuple[int, int]]  # as in `Model`
+    rows: list[tuple[int, int]]  # as in `ModelRun`
     output_shape: tuple[int, ...]
 
 
 class GraphRunner:
-    """Runs a job whose data is on the card. In a `batcher`, one launch serves several runners."""
+    """Runs a job whose data is on the GPU. In a `batcher`, one launch serves several runners."""
 
-    def __init__(
-        self, card: Card, program: Program, job: Job, batcher: LaunchBatcher | None
-    ) -> None:
-        self._card, self._program, self._job, self._batcher = card, program, job, batcher
+    def __init__(self, gpu: GPU, program: Program, job: Job, batcher: LaunchBatcher | None) -> None:
+        self._gpu, self._program, self._job, self._batcher = gpu, program, job, batcher
         self._layout = layout = program.layout
-        self._graphs = card.once(program, partial(Graphs, card, program))
+        self._graphs = gpu.once(program, partial(Graphs, gpu, program))
         self._heights = heights_of(job)
-        self._bounds = card.share(job.sequences.bounds) if job.sequences else None
+        self._bounds = gpu.share(job.sequences.bounds) if job.sequences else None
         self._data = [number for array in job.data for number in _addresses(array)]
         self._done = 0
         self._uploaded: _Uploaded | None = None
@@ -64,7 +62,7 @@ class GraphRunner:
         self.write(job.state)
 
     def close(self) -> None:
-        """Free the card's memory, whoever still holds this runner."""
+        """Free the GPU's memory, even if something still holds this runner."""
         if self._layout.calls and not self._batcher:  # Only such graphs are tied to their buffers.
             self._graphs.spare = {self._sizes: self._memory}
         self.__dict__.clear()
@@ -72,17 +70,17 @@ class GraphRunner:
     def _upload(self, given: Steps) -> _Uploaded:
         job, node = self._job, self._layout.plan.output
         steps = checked_steps(job, given)
-        steps, times = timetable(job.sequences, steps, self._heights[STEPS], node.timed)
+        steps, packed = pack_sequences(job.sequences, steps, self._heights[STEPS], node.timed)
         order, starts, counts, scalars = steps
         fields = {"start": starts, "position": counts.cumsum() - counts, "count": counts}
         if job.sequences:
-            fields |= {"mark": times.marks, "total": times.totals}
+            fields |= {"mark": packed.marks, "total": packed.totals}
         records = self._program.table.filled(scalars, **fields).view(np.uint8)
         table, order, offsets, places = (
             None if array is None else transfers.upload(array)
-            for array in (records, order, times.offsets, times.places)
+            for array in (records, order, packed.offsets, packed.places)
         )
-        height = int((times.totals if node.timed else counts).sum())
+        height = int((packed.totals if node.timed else counts).sum())
         shape = (height, node.shape[1]) if node.by_row else (len(starts),)
         rows = [(len(counts), job.max_rows)]
         if self._layout.calls:  # Only the library's products have their rows fixed by the capture.
@@ -97,7 +95,7 @@ class GraphRunner:
         _, arrays, rows, shape = self._uploaded
         output = cupy.empty(shape, self._layout.dtype)
         addresses = [0 if array is None else array.data.ptr for array in (*arrays, output)]
-        model = Model(self._buffers, [*addresses, 0, *self._data], rows, self._count_steps)
+        model = ModelRun(self._buffers, [*addresses, 0, *self._data], rows, self._count_steps)
         if self._is_stale:
             self._graphs.refresh(model)
             self._is_stale = False
@@ -117,7 +115,7 @@ class GraphRunner:
         return self._state[part]
 
     def read(self, part: slice, last: bool = False) -> list[NDArray[Any]]:
-        return self._card.fetch(self._state[part])
+        return self._gpu.fetch(self._state[part])
 
     def write(self, state: Sequence[Any], first: int = 0) -> None:
         for array, target in zip(state, self._state[first : first + len(state)], strict=True):

@@ -1,4 +1,4 @@
-"""The table that tells kernels about each step: its rows, and the numbers that it needs.
+"""The table of the kernels' arguments for each step: which rows it takes, and its scalars.
 
 Whatever depends on a step's scalars alone is computed here, on the host and in float64 as Python
 would. Kernels receive the results in their own precision, so float32 code has no double in it.
@@ -19,7 +19,7 @@ _C_TYPES = {"i8": "long long", "i4": "int", "u4": "unsigned", "f4": "float", "f8
 
 
 def is_host_value(node: Node) -> bool:
-    """Tell a number that the step's scalars and constants determine."""
+    """Return whether a value depends only on constants, the step's scalars and its row count."""
     computed = node.free and node.op in ELEMENTWISE | {"to_bits"}
     is_leaf = node.op in ("scalar", "height", "constant")
     return is_leaf or (computed and all(map(is_host_value, node.args)))

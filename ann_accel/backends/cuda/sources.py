@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ann_accel.backends.compiled import Source, ceil_divide
-from ann_accel.backends.cuda.blocks import Block
+from ann_accel.backends.cuda.blocks import ThreadBlock
 from ann_accel.backends.cuda.launches import BLOCK_ROWS, THREADS
 from ann_accel.backends.cuda.layout import VECTOR_BYTES
 from ann_accel.plan.graph import Node
@@ -47,12 +47,12 @@ def _parts(node: Node) -> list[str]:
     return [f"call->data[{3 * node.detail + part}]" for part in range(3)]
 
 
-def _data_row(block: Block, position: str) -> str:
+def _data_row(block: ThreadBlock, position: str) -> str:
     position = f"step.start + {position}"
     return block.emit.let("long long", f"order ? order[{position}] : {position}")
 
 
-def _own_row(block: Block) -> str:
+def _own_row(block: ThreadBlock) -> str:
     """Return the data's row for this thread's row of the tile, or for the tile's last."""
     tile = block.tile
     index = _data_row(block, f"{tile.position} + lesser({block.row}, {tile.height} - 1)")
@@ -61,13 +61,13 @@ def _own_row(block: Block) -> str:
     return index
 
 
-def _span(block: Block, csr: Csr, index: str) -> tuple[str, str]:
+def _span(block: ThreadBlock, csr: Csr, index: str) -> tuple[str, str]:
     """Return a row's first entry and its number of entries."""
     first = block.emit.let("long long", f"{csr.starts}[{index}]")
     return first, block.emit.let("int", f"{csr.starts}[{index} + 1] - {first}")
 
 
-def emit_gather(block: Block, node: Node, source: Source, size: int) -> None:
+def emit_gather(block: ThreadBlock, node: Node, source: Source, size: int) -> None:
     """Copy the tile's rows out of a data array, `size` numbers at a time."""
     if source.index_dtypes:
         _emit_scatter(block, node, source)
@@ -90,7 +90,7 @@ def emit_gather(block: Block, node: Node, source: Source, size: int) -> None:
             block.store(node, block.at(block.row), f"{first} + {i} * {gap}", f"{held}[{i}]")
 
 
-def _emit_scatter(block: Block, node: Node, source: Source) -> None:
+def _emit_scatter(block: ThreadBlock, node: Node, source: Source) -> None:
     """Spread the tile's rows of a CSR matrix out over zeros."""
     emit, csr, row = block.emit, Csr.of(source, _parts(node)), block.at(block.row)
     first, count = _span(block, csr, _own_row(block))
@@ -105,7 +105,7 @@ def _emit_scatter(block: Block, node: Node, source: Source) -> None:
         block.store_element(node, row, csr.columns + entry, csr.values + entry)
 
 
-def emit_sparse_product(block: Block, node: Node, source: Source) -> None:
+def emit_sparse_product(block: ThreadBlock, node: Node, source: Source) -> None:
     csr = Csr.of(source, _parts(node.args[0]))
     if node.by_row:
         _emit_row_product(block, node, csr)
@@ -113,7 +113,7 @@ def emit_sparse_product(block: Block, node: Node, source: Source) -> None:
         _emit_transposed_product(block, node, csr)
 
 
-def _emit_row_product(block: Block, node: Node, csr: Csr) -> None:
+def _emit_row_product(block: ThreadBlock, node: Node, csr: Csr) -> None:
     emit = block.emit
     first, count = _span(block, csr, _own_row(block))
     with block.each_pack(node.shape[1]) as column:
@@ -124,7 +124,7 @@ def _emit_row_product(block: Block, node: Node, csr: Csr) -> None:
         block.store_element(node, block.at(block.row), column, total)
 
 
-def _emit_transposed_product(block: Block, node: Node, csr: Csr) -> None:
+def _emit_transposed_product(block: ThreadBlock, node: Node, csr: Csr) -> None:
     """Each thread fetches the tile's columns of one batch row, then sums one element of X.T @ b."""
     emit, tile = block.emit, block.tile
     total = emit.let("real", 0)

@@ -1,4 +1,4 @@
-"""Copies to, from and within a card. All are queued on CuPy's current stream."""
+"""Copies to, from and within a GPU. All are queued on CuPy's current stream."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -40,13 +40,13 @@ def upload(array: NDArray[Any]) -> Any:
 
 
 @cache
-def _side_stream(card: int) -> Any:
-    """CuPy's pool reuses memory only within one stream, so this one lasts."""
+def _side_stream(gpu_number: int) -> Any:
+    """Return the stream for uploads. It is kept, as CuPy reuses memory only within a stream."""
     return cupy.cuda.Stream(non_blocking=True)
 
 
 def stage(array: NDArray[Any]) -> Any:
-    """Upload while the card computes: one pinned buffer is filled while the other is sent."""
+    """Upload while the GPU computes: one pinned buffer is filled while the other is sent."""
     rows = max(1, STAGED_BYTES // array[:1].nbytes)
     stream = _side_stream(cupy.cuda.Device().id)
     with using(stream):
@@ -83,7 +83,7 @@ def download(arrays: Sequence[Any]) -> list[NDArray[Any]]:
 
 
 def duplicate(array: Any) -> Any:
-    """Copy an array on its card with its strides, which needs no kernel."""
+    """Copy an array on its GPU with its strides, which needs no kernel."""
     size = span(array)
     memory = cupy.cuda.alloc(size)
     memory.copy_from_device_async(array.data, size)

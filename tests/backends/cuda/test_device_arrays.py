@@ -498,7 +498,7 @@ def test_the_check_of_values_reads_every_number(cards, form, shape):
 
 
 @pytest.mark.parametrize(("matrix", "allow_nan"), [(np.full((3, 2), 1e308), False), (GAPS, True)])
-def test_values_that_spoil_a_sum_pass_on_the_card(cards, matrix, allow_nan):
+def test_values_that_spoil_a_sum_pass_on_the_gpu(cards, matrix, allow_nan):
     assert matrices.is_surely_finite(cards.dense(matrix), allow_nan)
 
 

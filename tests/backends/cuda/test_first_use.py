@@ -46,7 +46,7 @@ def test_a_very_wide_recurrent_network_stays_eager(card, monkeypatch):
     assert card.counts()["graphs"] == 0
 
 
-def test_a_program_is_checked_once_on_each_card(card, monkeypatch):
+def test_a_program_is_checked_once_on_each_gpu(card, monkeypatch):
     trials, measure = [], checks.relative_error
     monkeypatch.setattr(checks, "relative_error", lambda *a: trials.append(0) or measure(*a))
     counts = []

@@ -1,4 +1,4 @@
-"""What the host does during a fit on a card: its waits, its copies and its shuffles."""
+"""What the host does during a fit on a GPU: its waits, its copies and its shuffles."""
 
 import threading
 
@@ -94,7 +94,7 @@ def test_a_callback_gets_the_weights_that_it_asks_for(card):
     assert (seen[0] != seen[-1]).any()
 
 
-def test_a_stream_leaves_the_weights_on_the_card(card, tmp_path):
+def test_a_stream_leaves_the_weights_on_the_gpu(card, tmp_path):
     np.save(tmp_path / "X.npy", X)
     mapped = np.load(tmp_path / "X.npy", mmap_mode="r")
     model = MLPClassifier(**NETWORK, max_iter=2, max_memory=X.nbytes // 2)
@@ -154,7 +154,7 @@ def test_members_work_on_the_callers_stream(gpu):
         assert (model.fit(pending, y).estimators_[1].coefs_[0] == expected).all()
 
 
-def test_members_that_stop_in_different_epochs_stay_on_their_card(card):
+def test_members_that_stop_in_different_epochs_stay_on_their_gpu(card):
     settings = {"backend": "cuda:1", "n_iter_no_change": 1, "early_stopping": True}
     model = MLPClassifier(**NETWORK | settings, n_ensemble=4).fit(X, y)
     on_host = clone(model).set_params(backend="cpu").fit(X, y)

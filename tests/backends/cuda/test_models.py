@@ -96,7 +96,7 @@ def test_a_numbered_card_does_all_the_work(card, gpu, jit):
     assert (card.cards_used, card.current) == ({1}, 0)
 
 
-def test_running_out_of_memory_keeps_the_model_and_frees_the_card(card, jit):
+def test_running_out_of_memory_keeps_the_model_and_frees_the_gpu(card, jit):
     model = classifier(jit).fit(X, y).set_params(hidden_layer_sizes=4000, batch_size=150)
     gc.collect()
     before, in_use = pickle.dumps(model), card.bytes_in_use

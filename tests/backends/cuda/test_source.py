@@ -32,10 +32,10 @@ def test_a_small_network_takes_two_launches_a_step():
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-def test_the_library_adds_the_bias_and_floors_a_large_layer(precision):
+def test_the_library_applies_the_bias_and_relu_of_a_large_layer(precision):
     calls = program_for(training_job(*WIDE), precision).layout.calls
     forward = [call for call in calls if call.product.detail == "ab"]
-    assert [(call.bias.shape, call.floors) for call in forward] == [((1, 1024), True)] * 2
+    assert [(call.bias.shape, call.relu) for call in forward] == [((1, 1024), True)] * 2
     assert {call.product.detail for call in calls} == {"ab", "abT", "aTb"}
 
 

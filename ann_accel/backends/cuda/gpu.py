@@ -1,4 +1,4 @@
-"""A card as one call of the user's sees it: its stream, its arrays, and what stays on it."""
+"""A GPU as an array library, for one fit or prediction: its stream, transfers and cached data."""
 
 import threading
 import traceback
@@ -19,9 +19,9 @@ from ann_accel.backends.eager import ArrayLibrary
 from ann_accel.magnitudes import magnitudes
 
 
-def _callers_stream(card: int) -> Any:
-    """Return CuPy's current stream on a card, in a form that other threads can use too."""
-    stream = cupy.cuda.get_current_stream(card)
+def _callers_stream(number: int) -> Any:
+    """Return CuPy's current stream on a GPU, in a form that other threads can use too."""
+    stream = cupy.cuda.get_current_stream(number)
     if stream != cupy.cuda.Stream.ptds:
         return stream
     # Each thread has its own default stream, but all of those keep in order with the legacy one.
@@ -29,8 +29,8 @@ def _callers_stream(card: int) -> Any:
     return cupy.cuda.Stream.from_external(legacy)
 
 
-class Card(ArrayLibrary):
-    """CuPy on one card. None stands for CuPy's current one.
+class GPU(ArrayLibrary):
+    """CuPy on the GPU with this number, or on CuPy's current GPU if the number is None.
 
     Every thread works on the stream that was current where this was made. Work therefore follows
     whatever the caller has queued, and what the caller queues next follows it.
@@ -41,14 +41,14 @@ class Card(ArrayLibrary):
     def __init__(self, number: int | None) -> None:
         super().__init__(xp, self._upload, self._download, self._take)
         self.number: int = cupy.cuda.Device(number).id
-        self._streams = [_callers_stream(card) for card in range(device.count())]
+        self._streams = [_callers_stream(i) for i in range(device.count())]
         self._lock = threading.RLock()
         self._open_scopes = 0
         self._kept: dict[Hashable, Any] = {}
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        """Make the card and the stream current. The last scope to close frees what was kept."""
+        """Make the GPU and the stream current. The last scope to close frees what was kept."""
         with cupy.cuda.Device(self.number), transfers.using(self._streams[self.number]):
             with self._lock:
                 self._open_scopes += 1
@@ -75,7 +75,7 @@ class Card(ArrayLibrary):
                         self._kept.clear()
 
     def once(self, key: Hashable, make: Callable[[], Any]) -> Any:
-        """Return what `make` gave for this key, within the scopes that are now open."""
+        """Return `make()`, which is cached under this key until the last scope closes."""
         with self._lock:
             if key not in self._kept:
                 self._kept[key] = make()
@@ -85,7 +85,7 @@ class Card(ArrayLibrary):
         if isinstance(array, cupy.ndarray) and array.device.id == self.number:
             return array
         key, kept = id(array), self._kept
-        # The copy goes when the original does, so a stream of windows does not fill the card.
+        # The copy goes when the original does, so a stream of windows does not fill the GPU.
         watch = weakref.ref(array, lambda _: kept.pop(key, None))
         return self.once(key, lambda: (self._upload(array), watch))[0]
 
@@ -98,10 +98,10 @@ class Card(ArrayLibrary):
             return array
         source = self._streams[array.device.id]
         with cupy.cuda.Device(array.device.id), transfers.using(source):
-            array = cupy.ascontiguousarray(array)  # Nothing else can go from card to card.
+            array = cupy.ascontiguousarray(array)  # Nothing else can go from GPU to GPU.
             source.synchronize()
         moved = cupy.asarray(array)
-        cupy.cuda.get_current_stream().synchronize()  # The other card may now reuse the memory.
+        cupy.cuda.get_current_stream().synchronize()  # The other GPU may now reuse the memory.
         return moved
 
     def _download(self, array: Any) -> NDArray[Any]:
@@ -117,7 +117,7 @@ class Card(ArrayLibrary):
             return transfers.stage(array)
 
     def fetch(self, arrays: Sequence[Any]) -> list[NDArray[Any]]:
-        """Those of the arrays that are on the host already are passed through."""
+        """Download several arrays with one wait. Host arrays are returned as they are."""
         resident = [array for array in arrays if not isinstance(array, np.ndarray)]
         with self.scope():
             copies = iter(transfers.download(resident) if resident else ())
@@ -138,5 +138,5 @@ class Card(ArrayLibrary):
         return lambda: event.done
 
     def room(self) -> float:
-        with cupy.cuda.Device(self.number) as card:
-            return card.mem_info[0] + cupy.get_default_memory_pool().free_bytes()
+        with cupy.cuda.Device(self.number) as current:
+            return current.mem_info[0] + cupy.get_default_memory_pool().free_bytes()
