@@ -30,7 +30,7 @@ def instructions(cubin):
 def activation_bytes(layout, hidden):
     """Count a step's global traffic for each hidden unit of a row, but for products' operands."""
     places = [place for call in layout.calls for place in layout.destinations(call.result)]
-    for kernel in (kernel for piece in layout.pieces for kernel in piece.kernels):
+    for kernel in (kernel for segment in layout.segments for kernel in segment.kernels):
         places += [place for node in kernel.nodes for place in layout.destinations(node)]
         if kernel.is_loop or kernel.nodes[0].detail == "1b":
             places += [layout.source(node, kernel) for node in layout.inputs(kernel)]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ann_accel.backends.cpu.emit import Function
 from ann_accel.backends.cpu.layout import Buffer, Columns, Layout
 from ann_accel.backends.cpu.values import INT, INT32, POINTER, Index, Pointer, Type, Value, type_of
-from ann_accel.backends.sequences import Timetable
+from ann_accel.backends.sequences import PackedLayout
 
 # The slots that change with every native call. They come first, in this order.
 CALL_SLOTS = (
@@ -19,7 +19,7 @@ CALL_SLOTS = (
     "positions",
     "scalars",
     "output",
-    *Timetable._fields,
+    *PackedLayout._fields,
 )
 
 

@@ -16,7 +16,7 @@ from ann_accel.backends.cpu.loops import Loop
 from ann_accel.backends.cpu.products import emit_product
 from ann_accel.backends.cpu.target import LOCK, MachineCode, Target
 from ann_accel.backends.cpu.values import INT, INT32, POINTER, Index
-from ann_accel.plan.schedule import Group, Kernel, sweeps
+from ann_accel.plan.schedule import Group, Kernel, phases
 
 _X86_FLUSH_BITS, _AARCH64_FLUSH_BIT = 0x8040, 1 << 24
 
@@ -94,7 +94,7 @@ def _emit_group(frame: Frame, variant: Variant, group: Group) -> None:
             if kernel.nodes[0].is_sparse_product:
                 sparse.emit_chains(frame, kernel.nodes[0], variant.signature.sources[0])
     for tile in _block_tiles(frame, group) if group.shape else _row_tiles(frame):
-        for direction, kernels in sweeps(group.kernels):
+        for direction, kernels in phases(group.kernels):
             for part in _moments(frame, tile, direction) if direction else [tile]:
                 _emit_tile(frame, variant, kernels, part)
 

@@ -25,7 +25,7 @@ from ann_accel.backends.cpu.team import Team
 from ann_accel.backends.cpu.thread_tuner import ThreadTuner, most_threads, shards_for
 from ann_accel.backends.cpu.transfers import source_slots
 from ann_accel.backends.interface import Job, Steps
-from ann_accel.backends.sequences import timetable
+from ann_accel.backends.sequences import pack_sequences
 from ann_accel.plan.graph import STEPS
 
 # In vector operations for each thread: about 4 ms. Ctrl-C is answered between native calls.
@@ -140,7 +140,7 @@ class CompiledRunner:
     def run(self, steps: Steps) -> NDArray[Any]:
         node = self._layout.plan.output
         steps = checked_steps(self._job, steps)
-        steps, times = timetable(self._job.sequences, steps, self._heights[STEPS], node.timed)
+        steps, times = pack_sequences(self._job.sequences, steps, self._heights[STEPS], node.timed)
         order, starts, counts, scalars = steps
         if "chains" in self._program.slots and order is not None:
             indptr = self._job.data[0].indptr  # Only a row that is repeated could bring too many.
