@@ -186,5 +186,6 @@ def load(library: ArrayLibrary, n_threads: int | None, job: Job) -> Iterator[Eag
 @np.errstate(all="ignore")
 def call(job: Job) -> NDArray[Any]:
     """Call a job's function once on all of its rows, in NumPy, and return the output."""
-    data = [array.astype(job.state[0].dtype, copy=False) for array in job.data]
-    return job.function(NUMPY.xp, job.state, data, ())[1]
+    dtype = job.state[0].dtype
+    data = [array.astype(dtype, copy=False) for array in job.data]
+    return np.asarray(job.function(NUMPY.xp, job.state, data, ())[1], dtype)

@@ -169,6 +169,31 @@ def test_an_lstm_with_fused_gates(backend, features, units, batch, dtype):
     compare(backend, *lstm_case(features, units, batch, dtype))
 
 
+def test_a_scan_with_sliced_state_and_a_late_reader(backend):
+    def function(xp, state, data, scalars):
+        (weights, bias), (X, y) = state, data
+
+        def step(carried, inputs):
+            z = inputs[0] @ weights[:3, 5:10] + carried[0] @ weights[3:, 5:10] + bias[5:10]
+            return [xp.tanh(z) + xp.zeros((z.shape[0], 5), dtype=z.dtype)], []
+
+        (last,), _ = xp.scan(step, [y], [[X]])
+        return state, last * xp.mean(X)
+
+    job, steps = lstm_case(3, 5, 60, "d")
+    compare(backend, job._replace(function=function), steps)
+
+
+def test_float32_stays_float32_where_numpy_would_widen_it():
+    def function(xp, state, data, scalars):
+        return [array * np.float64(2.0) for array in state], (data[0] > 0.0) * 0.5
+
+    job, steps = case([], 3, "f")
+    job = job._replace(function=function)
+    arrays = [*results(eager.load(eager.NUMPY, None, job), steps), eager.call(job)]
+    assert {array.dtype.name for array in arrays} == {"float32"}
+
+
 def test_the_compiled_lstm_gradient_matches_finite_differences(backend):
     job, _ = lstm_case(3, 5, 4, "d")
     steps = Steps(None, np.array([0]), np.array([4]), np.ones((1, 1)))

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from random_formulas import lstm_step
 
 from ann_accel.core.activations import ACTIVATIONS, softmax
 from ann_accel.core.cost import Model
@@ -7,7 +8,7 @@ from ann_accel.core.losses import LOSSES
 from ann_accel.core.multilayer import Multilayer
 from ann_accel.core.optimizers import ADAM
 from ann_accel.core.steps import Predict, Train
-from ann_accel.plan.graph import ROWS, UnsupportedError
+from ann_accel.plan.graph import ROWS, STEPS, UnsupportedError
 from ann_accel.plan.schedule import schedule
 from ann_accel.plan.trace import trace
 
@@ -52,6 +53,13 @@ def test_repeats_are_merged_and_unused_values_dropped():
 
     plan = schedule(*trace(function, FLOAT, [], [(ROWS, 3)], 0))
     assert [node.op for node in plan.nodes] == ["data", "exp", "add", "store_output"]
+
+
+def test_an_lstm_slices_its_gates_within_one_loop():
+    plan = schedule(*trace(lstm_step, FLOAT, [(8, 20), (20,)], [(STEPS, 3), (ROWS, 5)], 1))
+    loops = [[node.op for node in kernel.nodes] for kernel in plan.kernels]
+    (gates,) = (ops for ops in loops if "exp" in ops)
+    assert (gates.count("window"), gates.count("exp"), gates.count("store_carry")) == (4, 3, 2)
 
 
 def test_a_very_deep_network_is_scheduled():
