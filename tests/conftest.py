@@ -1,4 +1,6 @@
 import gc
+import os
+import tempfile
 
 import array_api_strict
 import numpy as np
@@ -16,6 +18,14 @@ else:
     select("cuda")  # A broken simulator must stop the run, and not skip its tests.
 
 HAS_GPU = "cuda" in available_backends()
+
+
+def pytest_configure(config):
+    """Keep compiled code out of the user's cache. Workers and subprocesses inherit the folder."""
+    if not (hasattr(config, "workerinput") and "ANN_ACCEL_CACHE_DIR" in os.environ):
+        folder = tempfile.TemporaryDirectory(prefix="ann_accel-", ignore_cleanup_errors=True)
+        config.add_cleanup(folder.cleanup)
+        os.environ["ANN_ACCEL_CACHE_DIR"] = folder.name
 
 
 @pytest.hookimpl(tryfirst=True)

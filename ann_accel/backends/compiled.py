@@ -1,5 +1,6 @@
 """What the compiled backends share: what their code depends on, and the guard in front of it."""
 
+import time
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -10,7 +11,8 @@ from ann_accel.plan.graph import ROWS, STEPS
 from ann_accel.plan.schedule import Plan, schedule
 from ann_accel.plan.trace import trace
 
-CACHED_PROGRAMS = 128
+CACHED_PROGRAMS = 1024  # in memory; the least recently used program is dropped first
+IMPORT_TIME = time.time()  # A source file that changes after this may not be the code that runs.
 
 
 def ceil_divide(a: Any, b: int) -> Any:

@@ -1,51 +1,51 @@
 """Modules, functions and control flow, so that generators read like the loops they emit."""
 
+import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 from typing import Any, Self
 
-from ann_accel.backends.cpu.target import LOCK, MachineCode, Target
+from ann_accel.backends.cpu.target import Target
 from ann_accel.backends.cpu.values import INT, POINTER, VOID, Index, Operand, Pointer, Type, Value
 
-_routines: dict[Hashable, tuple[int, MachineCode]] = {}  # Each keeps its code alive.
+# Each part of a module costs LLVM about a millisecond to set up, so small functions share one.
+PART_CHARACTERS = 16_000
 
 
 class Module:
-    """Functions that are being emitted, and are then compiled together."""
+    """The functions that have been emitted, and the shared routines that they call."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        self.texts: dict[str, str] = {}  # each function's definition or declaration
-        self._new_routines: dict[Hashable, str] = {}
+        self.definitions: dict[str, str] = {}
+        self.declarations: dict[str, str] = {}  # of every function that is called by name
+        self.routines: dict[str, Callable[[Module], None]] = {}  # what emits each
 
     def __str__(self) -> str:
-        return "\n".join(self.texts.values())
+        return self._text(self.definitions)
 
-    def routine(self, write: Callable[..., None], *arguments: Hashable) -> str | int:
-        """Return a callee that all modules share. `write(module, name, *arguments)` emits it."""
-        key = self.target, write, arguments
-        if key in _routines:
-            return _routines[key][0]
-        if key not in self._new_routines:
-            self._new_routines[key] = name = f"routine.{len(self._new_routines)}"
-            write(self, name, *arguments)
-        return self._new_routines[key]
+    def routine(self, write: Callable[..., None], *arguments: Hashable) -> str:
+        """Return the name of a function that is compiled once, for all modules that call it.
 
-    def compile(self) -> MachineCode:
-        with LOCK:
-            code = MachineCode(self.target, str(self))
-            for key, name in self._new_routines.items():
-                _routines.setdefault(key, (code.address(name), code))
-            return code
+        `write(module, name, *arguments)` emits it, and may not call other routines.
+        """
+        name = re.sub(r"\W+", ".", f"{write.__module__}.{write.__name__}{arguments}")
+        self.routines[name] = lambda module: write(module, name, *arguments)
+        return name
 
+    def parts(self) -> list[str]:
+        """Return the IR in parts that can be compiled separately, and then linked."""
+        parts: list[dict[str, str]] = []
+        for name, text in self.definitions.items():
+            if not parts or sum(map(len, parts[-1].values())) + len(text) > PART_CHARACTERS:
+                parts.append({})
+            parts[-1][name] = text
+        return [self._text(part) for part in parts]
 
-def routine_address(target: Target, write: Callable[..., None]) -> int:
-    """Return the address of a routine that Python calls, which is compiled if it is new."""
-    with LOCK:
-        module = Module(target)
-        callee = module.routine(write)
-        return callee if isinstance(callee, int) else module.compile().address(callee)
+    def _text(self, definitions: dict[str, str]) -> str:
+        others = [text for name, text in self.declarations.items() if name not in definitions]
+        return "\n".join([*definitions.values(), *others])
 
 
 class Function:
@@ -67,7 +67,7 @@ class Function:
     def __exit__(self, *exception: object) -> None:
         head = f"define void @{self._name}({', '.join(map(str, self.arguments))}) nounwind {{"
         lines = [head, "entry:", *self._variables, *self._lines, "ret void", "}"]
-        self.module.texts[self._name] = "\n".join(lines)
+        self.module.definitions[self._name] = "\n".join(lines)
 
     def instruction(self, type_: Type, text: str) -> Value:
         result = Value(self, type_, f"%v{next(self._numbers)}")
@@ -86,16 +86,16 @@ class Function:
         variable.store(initial)
         return variable
 
-    def call(self, callee: str | Index, args: Sequence[Any], returns: Type = VOID) -> Value:
-        """Call a function of this module or an intrinsic by name, or any function by address."""
+    def call(self, callee: str | Value, args: Sequence[Any], returns: Type = VOID) -> Value:
+        """Call a function by its name, or by an address that is known at run time."""
         values = [self.value(getattr(arg, "address", arg)) for arg in args]
         if not isinstance(callee, str):
-            function = self.value(callee).cast("inttoptr", POINTER).text
+            function = callee.cast("inttoptr", POINTER).text
         else:
             function = f"@{callee}"
-            if callee.startswith("llvm."):
+            if callee not in self.module.declarations:
                 types = ", ".join(str(value.type) for value in values)
-                self.module.texts[callee] = f"declare {returns} {function}({types})"
+                self.module.declarations[callee] = f"declare {returns} {function}({types}) nounwind"
         listed = ", ".join(map(str, values))
         return self.instruction(returns, f"call {returns} {function}({listed})")
 
@@ -137,7 +137,10 @@ class Function:
             return
         before = self._block
         body, after = self._labels(2)
-        self._end_block(f"br {first < end}, label %{body}, label %{after}", body)
+        if None not in bounds[:2] and first.number < end.number:
+            self._end_block(f"br label %{body}", body)
+        else:
+            self._end_block(f"br {first < end}, label %{body}, label %{after}", body)
         line = len(self._lines)
         index = self.instruction(INT, f"phi i64 [{first.text}, %{before}]")
         yield index

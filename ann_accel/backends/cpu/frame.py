@@ -1,12 +1,18 @@
-"""What a kernel sees while it is emitted: its worker's table, the current step and its tile."""
+"""What a kernel sees while it is emitted: its worker's table, the current step and its tile.
+
+Compiled code holds no addresses. Each worker gets a table of 64-bit words, called slots, with the
+addresses and sizes that are only known at run time.
+"""
 
 from collections.abc import Hashable
+from itertools import product
 from typing import NamedTuple
 
 from ann_accel.backends.cpu.emit import Function
 from ann_accel.backends.cpu.layout import Buffer, Columns, Layout
 from ann_accel.backends.cpu.values import INT, INT32, POINTER, Index, Pointer, Type, Value, type_of
 from ann_accel.backends.sequences import Timetable
+from ann_accel.plan.graph import ROWS, STEPS
 
 # The slots that change with every native call. They come first, in this order.
 CALL_SLOTS = (
@@ -21,16 +27,24 @@ CALL_SLOTS = (
     "output",
     *Timetable._fields,
 )
+_JOB_SLOTS = ("worker", "workers", "pool", "steps_done", "chains")
+_DATA_SLOTS = ("data", "row", "column", "indptr", "indices")  # for each data array
+
+Slots = dict[Hashable, int]
 
 
-class Slots(dict[Hashable, int]):
-    """Positions in a worker's table of integers and addresses, handed out on first use."""
-
-    def __init__(self) -> None:
-        super().__init__((name, i) for i, name in enumerate(CALL_SLOTS))
-
-    def __missing__(self, key: Hashable) -> int:
-        return self.setdefault(key, len(self))
+def assign_slots(layout: Layout, n_data: int) -> Slots:
+    """Return the position of each slot in a worker's table."""
+    groups = [group for stage in layout.plan.stages for group in stage if group.shape]
+    keys = [
+        *CALL_SLOTS,
+        *_JOB_SLOTS,
+        *product(["height"], (ROWS, STEPS)),
+        *product(_DATA_SLOTS, range(n_data)),
+        *product(("first_tile", "last_tile"), groups),
+        *layout.all_buffers,
+    ]
+    return {key: position for position, key in enumerate(keys)}
 
 
 class Tile(NamedTuple):

@@ -80,10 +80,9 @@ def _arena(program: Program, heights: tuple[tuple[int, int], ...], workers: int)
             offsets[buffer] = ends[buffer.private]
             ends[buffer.private] += (ceil_divide(size, LINE_BYTES) | 1) * LINE_BYTES
     shared, private = (ceil_divide(ends[kind], PAGE_BYTES) * PAGE_BYTES for kind in (False, True))
-    used = [buffer for buffer in offsets if buffer in program.slots]
-    bases = np.outer(shared + private * np.arange(workers), [buffer.private for buffer in used])
-    slots = np.array([program.slots[buffer] for buffer in used])
-    places = bases + [offsets[buffer] for buffer in used]
+    bases = np.outer(shared + private * np.arange(workers), [buffer.private for buffer in offsets])
+    slots = np.array([program.slots[buffer] for buffer in offsets])
+    places = bases + list(offsets.values())
     state = [program.layout.buffers[node] for node in program.layout.plan.state]
     return _Arena(
         shared + workers * private,
@@ -94,7 +93,7 @@ def _arena(program: Program, heights: tuple[tuple[int, int], ...], workers: int)
     )
 
 
-class Memory:
+class Buffers:
     """Allocates a program's buffers, and enters their addresses in the workers' tables."""
 
     def __init__(
@@ -108,8 +107,7 @@ class Memory:
         self._apart: dict[Any, NDArray[np.uint8]] = {}  # by the state's number, if it is state
         for key, buffer in arena.apart.items():
             self._apart[key] = allocate(buffer.size({}) * self._dtype.itemsize)
-            if buffer in program.slots:
-                tables[:, program.slots[buffer]] = self._apart[key].ctypes.data
+            tables[:, program.slots[buffer]] = self._apart[key].ctypes.data
 
     def parts(self, index: int, array: NDArray[Any]) -> list[tuple[NDArray[Any], NDArray[Any]]]:
         """Pair views of a state's buffer with the views of a plain array that they stand for."""

@@ -1,6 +1,5 @@
 """Native code for jobs that take one row at a time. It runs on the calling thread."""
 
-import ctypes
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 
 from ann_accel.backends.compiled import CACHED_PROGRAMS
 from ann_accel.backends.cpu import elementary
+from ann_accel.backends.cpu.build import build, describe
 from ann_accel.backends.cpu.emit import Function, Module
 from ann_accel.backends.cpu.layout import LINE_BYTES
 from ann_accel.backends.cpu.loops import SUM, across_lanes
@@ -139,18 +139,16 @@ class _Machine:
         return across_lanes(total.load(), SUM, self._lanes if self._signature.by_column else 1)
 
 
-def generate(signature: Signature, target: Target) -> Module:
-    module = Module(target)
-    with Function(module, "run", [POINTER, POINTER]) as emit:
-        emit.flags = ""  # A fused multiply-add rounds otherwise, and a tie can turn on that.
-        _Machine(emit, signature).emit(per_sample.trace(signature.function, signature.shapes))
-    return module
-
-
 @lru_cache(CACHED_PROGRAMS)
-def _compiled(signature: Signature, target: Target) -> tuple[Any, MachineCode]:
-    code = generate(signature, target).compile()
-    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(code.address("run")), code
+def _compiled(signature: Signature, target: Target) -> MachineCode:
+    stores = per_sample.trace(signature.function, signature.shapes)
+
+    def write(module: Module) -> None:
+        with Function(module, "run", [POINTER, POINTER]) as emit:
+            emit.flags = ""  # A fused multiply-add rounds differently, which could break a tie.
+            _Machine(emit, signature).emit(stores)
+
+    return build(target, ("per sample", signature[1:], describe(stores)), write)
 
 
 class Runner(NativeRunner):
@@ -162,6 +160,6 @@ class Runner(NativeRunner):
         return array.ctypes.data
 
     def _call(self, signature: Signature, table: NDArray[np.int64]) -> None:
-        function, _keep_alive = _compiled(signature, host())
+        code = _compiled(signature, host())
         scratch = np.zeros(self._wide.shape[2] if signature.by_column else 0)
-        function(table.ctypes.data, scratch.ctypes.data)
+        code.function("run", 2)(table.ctypes.data, scratch.ctypes.data)

@@ -1,16 +1,15 @@
 """Turns a plan into one native function, which takes a worker through many steps."""
 
-import ctypes
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from ann_accel.backends.compiled import CACHED_PROGRAMS, Signature, plan_for
-from ann_accel.backends.cpu import copies, sparse, team, transfers
+from ann_accel.backends.cpu import copies, sparse, transfers, worker_pool
+from ann_accel.backends.cpu.build import build, describe
 from ann_accel.backends.cpu.emit import Function, Module
-from ann_accel.backends.cpu.frame import Frame, Slots, Tile
+from ann_accel.backends.cpu.frame import Frame, Tile, assign_slots
 from ann_accel.backends.cpu.layout import Layout
 from ann_accel.backends.cpu.loops import Loop
 from ann_accel.backends.cpu.products import emit_product
@@ -27,43 +26,57 @@ class Variant(NamedTuple):
     signature: Signature
     target: Target
     shards: int = 0  # that sums over the batch are taken in; 0 if they are taken whole
-    may_round: bool = False  # the operands of products, to bfloat16
+    allows_bfloat16: bool = False  # for the operands of products
 
 
-@dataclass(frozen=True, eq=False)
 class Program:
-    layout: Layout
-    slots: Slots
-    code: MachineCode
-    entry: int  # the address of void run(table)
-    refresh: Callable[[int], None]  # remakes the copies of the state, given a table's address
+    """A variant's layout, and its native functions `run(table)` and `refresh(table)`.
+
+    `refresh` remakes the transposed and bfloat16 copies of the state.
+    """
+
+    def __init__(self, variant: Variant) -> None:
+        self.variant, self.layout = variant, lay_out(variant)
+        self.slots = assign_slots(self.layout, len(variant.signature.sources))
+        self.needs_chains = any(
+            node.is_sparse_product and not node.by_row for node in self.layout.plan.nodes
+        )
+        self._code: MachineCode | None = None
+
+    def code(self, n_threads: int | None) -> MachineCode:
+        """Return the machine code. The first call may compile it, on up to `n_threads` threads."""
+        with LOCK:
+            if not self._code:
+                write = partial(emit_program, self)
+                self._code = build(self.variant.target, self._description(), write, n_threads)
+            return self._code
+
+    def _description(self) -> object:
+        layout, plan = self.layout, self.layout.plan
+        tiling = layout.shards, layout.row_tile, layout.rounds, layout.looks_ahead
+        buffers = [buffer[1:] for buffer in layout.all_buffers]
+        return self.variant.signature[1:], describe([*plan.state, *plan.nodes]), tiling, buffers
 
 
-def compile_program(variant: Variant) -> Program:
-    with LOCK:
-        return _compile(variant)
+_programs = lru_cache(CACHED_PROGRAMS)(Program)
 
 
-@lru_cache(CACHED_PROGRAMS)
-def _compile(variant: Variant) -> Program:
-    layout, slots, module = generate(variant)
-    code = module.compile()
-    refresh = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(code.address("refresh"))
-    return Program(layout, slots, code, code.address("run"), refresh)
+def program_for(variant: Variant) -> Program:
+    with LOCK:  # Threads that ask for a new program together must get the same one.
+        return _programs(variant)
 
 
 @lru_cache(CACHED_PROGRAMS)
 def lay_out(variant: Variant) -> Layout:
-    signature, target, shards, may_round = variant
+    signature, target, shards, allows_bfloat16 = variant
     plan = plan_for(signature, shards > 0)
-    return Layout(plan, signature.dtype, target.vector_bytes, shards, may_round)
+    return Layout(plan, signature.dtype, target.vector_bytes, shards, allows_bfloat16)
 
 
-def generate(variant: Variant) -> tuple[Layout, Slots, Module]:
-    layout = lay_out(variant)
+def emit_program(program: Program, module: Module) -> None:
+    variant, layout, slots = program.variant, program.layout, program.slots
     plan, target = layout.plan, variant.target
-    slots = Slots()
-    module = Module(target)
+    worker_pool.include(module)
     for s, stage in enumerate(plan.stages):
         for g, group in enumerate(stage):
             with Function(module, f"group.{s}.{g}", [POINTER, INT]) as emit:
@@ -78,14 +91,15 @@ def generate(variant: Variant) -> tuple[Layout, Slots, Module]:
                     emit.call(f"group.{s}.{g}", [emit.arguments[0], step])
                 if s < len(plan.stages) - 1 or not plan.steps_overlap:
                     with emit.when(frame.integer("workers") > 1):
-                        team.emit_barrier(emit, frame.array("team", INT), frame.integer("worker"))
+                        worker_pool.emit_barrier(
+                            emit, frame.array("pool", INT), frame.integer("worker")
+                        )
         frame.slot("steps_done").store(frame.integer("steps_done") + (last - first))
 
     with Function(module, "refresh", [POINTER]) as emit:
         for node in plan.state:
             whole = Tile(0, node.shape[0], None)
             copies.emit_copies(Frame(emit, layout, slots, 0), node, whole)
-    return layout, slots, module
 
 
 def _emit_group(frame: Frame, variant: Variant, group: Group) -> None:
@@ -95,7 +109,7 @@ def _emit_group(frame: Frame, variant: Variant, group: Group) -> None:
                 sparse.emit_chains(frame, kernel.nodes[0], variant.signature.sources[0])
     for tile in _block_tiles(frame, group) if group.shape else _row_tiles(frame):
         for direction, kernels in sweeps(group.kernels):
-            for part in _moments(frame, tile, direction) if direction else [tile]:
+            for part in _time_steps(frame, tile, direction) if direction else [tile]:
                 _emit_tile(frame, variant, kernels, part)
 
 
@@ -115,7 +129,7 @@ def _row_tiles(frame: Frame) -> Iterator[Tile]:
             yield Tile(row, height, None, shard, row - first, ahead)
 
 
-def _moments(frame: Frame, tile: Tile, direction: int) -> Iterator[Tile]:
+def _time_steps(frame: Frame, tile: Tile, direction: int) -> Iterator[Tile]:
     """Yield inside a loop over the time steps of a tile of sequences. The first is the longest."""
     bounds = frame.array("bounds", INT) + frame.data_row(tile.first_row)
     height = frame.emit.value(tile.height)

@@ -17,29 +17,31 @@ from ann_accel.backends.compiled import (
     most_entries,
 )
 from ann_accel.backends.cpu.frame import CALL_SLOTS
-from ann_accel.backends.cpu.memory import Memory
-from ann_accel.backends.cpu.program import Program, Variant, compile_program, lay_out
+from ann_accel.backends.cpu.memory import Buffers
+from ann_accel.backends.cpu.program import Program, Variant, lay_out, program_for
 from ann_accel.backends.cpu.sparse import LINK_WORDS
 from ann_accel.backends.cpu.target import host
-from ann_accel.backends.cpu.team import Team
 from ann_accel.backends.cpu.thread_tuner import ThreadTuner, most_threads, shards_for
 from ann_accel.backends.cpu.transfers import source_slots
+from ann_accel.backends.cpu.worker_pool import WorkerPool
 from ann_accel.backends.interface import Job, Steps
 from ann_accel.backends.sequences import timetable
 from ann_accel.plan.graph import STEPS
 
 # In vector operations for each thread: about 4 ms. Ctrl-C is answered between native calls.
 WORK_PER_CALL, STEP_OVERHEAD = 20_000_000, 2_000
-TEAM_WORK = 2_000_000  # A job with less is done before a second thread has repaid its start.
-FEWEST_ROUNDED_ROWS = 32  # in a step; fewer do not repay the bfloat16 copies of the weights
+PARALLEL_WORK = 2_000_000  # A job with less is done before a second thread has repaid its start.
+FEWEST_BFLOAT16_ROWS = 32  # in a step; fewer do not repay the bfloat16 copies of the weights
 
 
 def _variant(job: Job, precision: str | None) -> Variant:
     signature, target = Signature.of(job), host()
-    may_round = precision == "bfloat16" and signature.dtype == np.float32 and target.has_bfloat16
-    variant = Variant(signature, target, 0, may_round and job.max_rows >= FEWEST_ROUNDED_ROWS)
-    layout = lay_out(variant)
-    return variant if layout.rounds else variant._replace(shards=shards_for(layout, job.max_rows))
+    allows_bfloat16 = precision == "bfloat16" and signature.dtype == np.float32
+    if allows_bfloat16 and target.has_bfloat16 and job.max_rows >= FEWEST_BFLOAT16_ROWS:
+        variant = Variant(signature, target, allows_bfloat16=True)
+        if lay_out(variant).rounds:
+            return variant
+    return Variant(signature, target, shards_for(lay_out(Variant(signature, target)), job.max_rows))
 
 
 @lru_cache(CACHED_PROGRAMS)
@@ -66,14 +68,15 @@ def _dealt_tiles(program: Program, rows: int, workers: int) -> tuple[list[int], 
 class CompiledRunner:
     def __init__(self, job: Job, n_threads: int | None, precision: str | None) -> None:
         self._job = job
-        self._program = compile_program(_variant(job, precision))
+        self._program = program_for(_variant(job, precision))
+        self._code = self._program.code(n_threads)
         self._layout = self._program.layout
 
         self._heights = heights_of(job)
         self._most_rows = max(self._heights.values())
         most = most_threads(self._layout, self._most_rows, n_threads)
-        self._staffing = ThreadTuner(most)
-        self._team: Team | None = None
+        self._tuner = ThreadTuner(most)
+        self._pool: WorkerPool | None = None
         self._work_asked = 0
         self._step_work = self._layout.step_work(self._most_rows)
         # Each table ends in padding, so that no two share a cache line.
@@ -82,53 +85,52 @@ class CompiledRunner:
         self._set({"worker": np.arange(most)})
         for index, array in enumerate(job.data):
             self._set(source_slots(index, array))
-        if "chains" in self._program.slots:
+        if self._program.needs_chains:
             self._most_entries = most_entries(job)
             heads = self._layout.blocks((job.data[0].shape[1], 1))
             self._chains = np.empty((most, heads + (self._most_entries + 1) * LINK_WORDS), np.int64)
             self._set({"chains": [row.ctypes.data for row in self._chains]})
-        self._memory = Memory(self._program, self._heights, self._tables)
+        self._buffers = Buffers(self._program, self._heights, self._tables)
         self.write(job.state)
 
     def close(self) -> None:
-        self._disband()
-        self._memory.release()
+        self._shut_down_pool()
+        self._buffers.release()
 
-    def _disband(self) -> None:
-        if self._team:
-            self._team.disband()
-            self._team = None
+    def _shut_down_pool(self) -> None:
+        if self._pool:
+            self._pool.shutdown()
+            self._pool = None
 
-    def _staffed_team(self, workers: int) -> Team:
-        if not self._team or self._team.size != workers or self._team.has_lost_helpers():
-            self._disband()
+    def _pool_of(self, workers: int) -> WorkerPool:
+        if not self._pool or self._pool.size != workers or self._pool.has_lost_helpers():
+            self._shut_down_pool()
             slots, tiles = _dealt_tiles(self._program, self._most_rows, workers)
             self._tables[:workers, slots] = tiles
-            self._team = Team(self._program.entry, self._tables[:workers])
-            self._set({"workers": workers, "team": self._team.address})
-            self._team.start()
-        return self._team
+            self._pool = WorkerPool(self._code, self._code.address("run"), self._tables[:workers])
+            self._set({"workers": workers, "pool": self._pool.address})
+            self._pool.start()
+        return self._pool
 
     def _set(self, entries: dict[Any, Any]) -> None:
         for key, value in entries.items():
-            if key in self._program.slots:
-                self._tables[:, self._program.slots[key]] = value
+            self._tables[:, self._program.slots[key]] = value
 
     def write(self, state: Sequence[NDArray[Any]], first: int = 0) -> None:
         for index, array in enumerate(state, first):
-            for stored, plain in self._memory.parts(index, array):
+            for stored, plain in self._buffers.parts(index, array):
                 stored[...] = plain
-        self._program.refresh(self._tables.ctypes.data)
+        self._code.function("refresh", 1)(self._tables.ctypes.data)
 
     def read(self, part: slice, last: bool = False) -> list[NDArray[Any]]:
         arrays = []
         for index in range(len(self._job.state))[part]:
             array = np.empty(self._job.state[index].shape, self._layout.dtype)
             arrays.append(array)
-            for stored, plain in self._memory.parts(index, array):
+            for stored, plain in self._buffers.parts(index, array):
                 plain[...] = stored
             if last:
-                self._memory.free(index)
+                self._buffers.free(index)
         return arrays
 
     def peek(self, part: slice) -> Sequence[Any]:
@@ -142,7 +144,7 @@ class CompiledRunner:
         steps = checked_steps(self._job, steps)
         steps, times = timetable(self._job.sequences, steps, self._heights[STEPS], node.timed)
         order, starts, counts, scalars = steps
-        if "chains" in self._program.slots and order is not None:
+        if self._program.needs_chains and order is not None:
             indptr = self._job.data[0].indptr  # Only a row that is repeated could bring too many.
             ends = np.append(0, (indptr[order + 1] - indptr[order]).cumsum(dtype=np.int64))
             if (ends[starts + counts] - ends[starts]).max() > self._most_entries:
@@ -155,18 +157,18 @@ class CompiledRunner:
         addresses = [0 if array is None else array.ctypes.data for array in arrays]
         self._work_asked += n_steps * self._step_work
         last_position = int((starts + counts).max()) - 1
-        is_long = self._work_asked >= TEAM_WORK
+        is_long = self._work_asked >= PARALLEL_WORK
         first = 0
         while first < n_steps:
-            team = self._staffed_team(self._staffing.threads if is_long else 1)
-            length = WORK_PER_CALL // (self._step_work // team.size + STEP_OVERHEAD)
+            pool = self._pool_of(self._tuner.threads if is_long else 1)
+            length = WORK_PER_CALL // (self._step_work // pool.size + STEP_OVERHEAD)
             last = min(first + max(1, length), n_steps)
             self._tables[:, : len(CALL_SLOTS)] = (first, last, last_position, *addresses)
             start = time.perf_counter()
-            team.run()
+            pool.run()
             if is_long:
                 rows = int(sizes[first:last].sum())
-                self._staffing.report(time.perf_counter() - start, rows, last - first)
+                self._tuner.report(time.perf_counter() - start, rows, last - first)
             first = last
         return output
 

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ann_accel.backends.cpu.emit import Function, Module, routine_address
-from ann_accel.backends.cpu.target import host
+from ann_accel.backends.cpu.build import build
+from ann_accel.backends.cpu.emit import Function, Module
+from ann_accel.backends.cpu.target import MachineCode, host
 from ann_accel.backends.cpu.values import FLAG, INT, INT32, POINTER, Pointer
 
 FEWEST_ROWS = 20_000  # Shorter orders would not repay the set-up.
@@ -20,9 +21,9 @@ MOST_ROWS = 2**32  # NumPy takes 64-bit draws for longer ones.
 RUN_ROWS = 128  # whose partners are on their way from memory together
 
 
-def _shuffle(module: Module, name: str) -> None:
+def _emit_shuffle(module: Module) -> None:
     """Draw the partners of a run of rows and prefetch them, and only then make the swaps."""
-    with Function(module, name, [POINTER, INT, INT, POINTER, POINTER]) as emit:
+    with Function(module, "shuffle", [POINTER, INT, INT, POINTER, POINTER]) as emit:
         rows, partners = Pointer(emit.arguments[0], INT), Pointer(emit.arguments[4], INT)
         count, draw, state = emit.arguments[1:4]
         last = emit.variable(count - 1)
@@ -45,15 +46,16 @@ def _shuffle(module: Module, name: str) -> None:
 
 
 @cache
-def _compiled() -> Any:
-    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 5)(routine_address(host(), _shuffle))
+def _compiled() -> MachineCode:
+    return build(host(), "shuffle", _emit_shuffle)
 
 
 def shuffle(random: Any, rows: NDArray[np.int64]) -> None:
     if not (FEWEST_ROWS <= len(rows) <= MOST_ROWS and rows.dtype == np.int64 and rows.flags.carray):
         random.shuffle(rows)
         return
-    source, function = random._bit_generator, _compiled()
+    source, code = random._bit_generator, _compiled()
     partners, draws = (ctypes.c_int64 * RUN_ROWS)(), source.ctypes
     with source.lock:
+        function = code.function("shuffle", 5)
         function(rows.ctypes.data, len(rows), draws.next_uint32, draws.state, partners)

@@ -1,14 +1,19 @@
 """The processor that code is generated for, and the step from LLVM IR to machine code."""
 
+import ctypes
 import threading
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
+import llvmlite
 from llvmlite import binding as llvm
 
 from ann_accel.forking import held_across_fork
 
-# LLVM is not thread-safe, and a child process must not inherit it in the middle of a job.
+LLVM_VERSION = llvm.llvm_version_info, llvmlite.__version__
+
+# One program is built at a time, and a child process must not inherit a half-built one.
 LOCK = held_across_fork(threading.RLock())
 # llvmlite takes its own lock in every call: also when any thread frees old code, and for Numba.
 held_across_fork(llvm.ffi.lib._lock._lock)
@@ -53,6 +58,43 @@ class Target(NamedTuple):
             self.cpu, self.features, opt=1, jit=True
         )
 
+    def compile(self, text: str) -> bytes:
+        """Return the object file for some IR. Several threads may call this at once."""
+        with (
+            self.machine() as machine,
+            llvm.create_context() as context,
+            llvm.parse_assembly(text, context) as module,
+        ):
+            module.triple, module.data_layout = self.triple, str(machine.target_data)
+            module.verify()
+            _promote_variables(module, machine)
+            return _emit_object(module, machine)
+
+
+def _promote_variables(module: Any, machine: Any) -> None:
+    """Turn variables into registers. No other pass pays, since the IR is already vectorised."""
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions(0)))
+
+
+def _emit_object(module: Any, machine: Any) -> bytes:
+    """Do what `machine.emit_object` does, but without holding llvmlite's global lock.
+
+    That lock protects LLVM contexts that threads share. Here each call has its own context and
+    machine, which LLVM allows to be used in parallel. This step is most of the time to compile.
+    """
+    lib = llvm.ffi.lib
+    if not (unlocked := getattr(lib.LLVMPY_TargetMachineEmitToMemory, "_cfn", None)):
+        return machine.emit_object(module)
+    with llvm.ffi.OutputString() as error:
+        if not (buffer := unlocked(machine, module, True, error)):
+            raise RuntimeError(str(error))
+    try:
+        return ctypes.string_at(lib.LLVMPY_GetBufferStart(buffer), lib.LLVMPY_GetBufferSize(buffer))
+    finally:
+        lib.LLVMPY_DisposeMemoryBuffer(buffer)
+
 
 @cache
 def host() -> Target:
@@ -61,22 +103,27 @@ def host() -> Target:
 
 
 class MachineCode:
-    """A compiled module. Its functions stay valid for as long as this object lives."""
+    """Object files, linked and loaded. Their functions stay valid while this object lives."""
 
-    def __init__(self, target: Target, text: str) -> None:
-        with LOCK:
-            machine = target.machine()
-            parsed = llvm.parse_assembly(text)
-            parsed.triple, parsed.data_layout = target.triple, str(machine.target_data)
-            parsed.verify()
-            # The code is already vectorised and unrolled. Turning its variables into registers
-            # is the only pass that pays for its time.
-            passes = llvm.create_new_module_pass_manager()
-            passes.add_sroa_pass()
-            passes.run(parsed, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions(0)))
-            self._engine = llvm.create_mcjit_compiler(parsed, machine)
+    def __init__(self, target: Target, objects: Sequence[bytes]) -> None:
+        self._addresses: dict[str, int] = {}
+        self._functions: dict[str, Callable[..., None]] = {}
+        with LOCK, llvm.parse_assembly("") as empty:  # An engine cannot be made without a module.
+            empty.triple = target.triple
+            self._engine = llvm.create_mcjit_compiler(empty, target.machine())
+            self._engine.remove_module(empty)
+            for content in objects:
+                self._engine.add_object_file(llvm.ObjectFileRef.from_data(content))
             self._engine.finalize_object()
 
     def address(self, name: str) -> int:
-        with LOCK:
-            return self._engine.get_function_address(name)
+        if name not in self._addresses:
+            self._addresses[name] = self._engine.get_function_address(name)
+        return self._addresses[name]
+
+    def function(self, name: str, n_arguments: int) -> Any:
+        """Return a ctypes function. Its arguments are addresses or 64-bit integers."""
+        if name not in self._functions:
+            prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * n_arguments)
+            self._functions[name] = prototype(self.address(name))
+        return self._functions[name]

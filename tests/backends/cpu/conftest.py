@@ -20,8 +20,15 @@ def target(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def teams_for_short_jobs(monkeypatch):
-    monkeypatch.setattr(runner, "TEAM_WORK", 0)
+def threads_for_short_jobs(monkeypatch):
+    monkeypatch.setattr(runner, "PARALLEL_WORK", 0)
+
+
+@pytest.fixture
+def cache_folder(tmp_path, monkeypatch):
+    """Where this test's own disk cache keeps its files. It does not exist yet."""
+    monkeypatch.setenv("ANN_ACCEL_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "cpu"
 
 
 @pytest.fixture

@@ -20,10 +20,10 @@ def always_rounding(monkeypatch, poisoned):
     if not host().has_bfloat16:
         pytest.skip("this processor has no bfloat16 product")
     monkeypatch.setattr(layout, "CACHED_WEIGHT_BYTES", 0)
-    monkeypatch.setattr(runner, "FEWEST_ROUNDED_ROWS", 1)
+    monkeypatch.setattr(runner, "FEWEST_BFLOAT16_ROWS", 1)
     yield
     program.lay_out.cache_clear()
-    program._compile.cache_clear()
+    program._programs.cache_clear()
 
 
 def rounded(array):

@@ -7,6 +7,7 @@ from llvmlite import binding as llvm
 from ann_accel import MLPClassifier
 from ann_accel.backends.compiled import Signature
 from ann_accel.backends.cpu import program, runner, shuffle, thread_tuner
+from ann_accel.backends.cpu.emit import Module
 from ann_accel.backends.cpu.target import Target
 from ann_accel.backends.interface import Job, Steps
 from ann_accel.core.activations import ACTIVATIONS
@@ -53,9 +54,18 @@ def test_helpers_end_with_the_job(monkeypatch):
 
 def test_new_settings_and_row_counts_reuse_the_code():
     MLPClassifier(70, max_iter=1, jit=True).fit(X, y)
-    compiled = program._compile.cache_info().misses
+    compiled = program._programs.cache_info().misses
     MLPClassifier(70, max_iter=2, jit=True, alpha=1, learning_rate_init=0.1).fit(X[:333], y[:333])
-    assert program._compile.cache_info().misses == compiled
+    assert program._programs.cache_info().misses == compiled
+
+
+@pytest.mark.parametrize("precision", [None, "bfloat16"])
+def test_row_counts_give_no_more_variants_than_there_are_cores(monkeypatch, precision):
+    monkeypatch.setattr(thread_tuner, "_cores", lambda physical: 4)
+    monkeypatch.setattr(Target, "has_bfloat16", True)
+    job = JOB._replace(state=[array.astype("f") for array in JOB.state])
+    variants = {runner._variant(job._replace(max_rows=n), precision) for n in range(1, 3000)}
+    assert 1 < len(variants) <= 4
 
 
 @pytest.mark.parametrize(
@@ -70,13 +80,13 @@ def test_thread_limits(monkeypatch, n_threads, limit, expected):
 
 
 @pytest.mark.parametrize("best", [1, 2, 8])
-def test_staffing_settles_on_the_fastest_count_and_follows_a_change(best):
-    chooser = thread_tuner.ThreadTuner(8)
+def test_the_tuner_settles_on_the_fastest_count_and_follows_a_change(best):
+    tuner = thread_tuner.ThreadTuner(8)
     for fastest in (best, 4):
         used = []
         for _ in range(5000):
-            used.append(chooser.threads)
-            chooser.report(0.003 * (1 + abs(np.log2(chooser.threads / fastest))), 1000, 100)
+            used.append(tuner.threads)
+            tuner.report(0.003 * (1 + abs(np.log2(tuner.threads / fastest))), 1000, 100)
         assert used[-1000:].count(fastest) > 950
 
 
@@ -85,17 +95,18 @@ def test_staffing_settles_on_the_fastest_count_and_follows_a_change(best):
 def test_the_code_compiles_for_aarch64(dtype, shards):
     llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
     target = Target("aarch64-unknown-linux-gnu", "generic", "+neon")
-    *_, module = program.generate(
-        program.Variant(VARIANT.signature._replace(dtype=dtype), target, shards)
-    )
-    module.routine(shuffle._shuffle)
+    variant = program.Variant(VARIANT.signature._replace(dtype=dtype), target, shards)
+    program.emit_program(program.Program(variant), module := Module(target))
+    for emit_more in (*module.routines.values(), shuffle._emit_shuffle):
+        emit_more(module)
     listing = target.machine().emit_assembly(llvm.parse_assembly(str(module)))
     assert all(word in listing for word in ("fmla", "FPCR", "isb", "clz"))
+    assert all(target.compile(part).startswith(b"\x7fELF") for part in module.parts())
 
 
 def test_a_short_job_starts_no_thread(monkeypatch):
     monkeypatch.setattr(runner, "most_threads", lambda *_: 3)
-    monkeypatch.setattr(runner, "TEAM_WORK", 10**9)
+    monkeypatch.setattr(runner, "PARALLEL_WORK", 10**9)
     before = threading.active_count()
     with runner.load(None, JOB) as running:
         running.run(STEPS)

@@ -1,4 +1,4 @@
-"""Threads that run one native function together, and the barrier that keeps them in step.
+"""A pool of threads that run one native function together, and the barrier between its stages.
 
 Helpers stay in native code from the first call to the last, so they never wait for the GIL.
 A waiting worker spins briefly and then sleeps on one of Python's own portable locks.
@@ -7,41 +7,39 @@ A waiting worker spins briefly and then sleeps on one of Python's own portable l
 import ctypes
 import threading
 import weakref
-from collections.abc import Callable
-from functools import cache
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ann_accel.backends.cpu.emit import Function, Module, routine_address
-from ann_accel.backends.cpu.target import Target, host
-from ann_accel.backends.cpu.values import INT, INT32, POINTER, VOID, Index, Pointer, Value
+from ann_accel.backends.cpu.emit import Function, Module
+from ann_accel.backends.cpu.target import MachineCode, Target
+from ann_accel.backends.cpu.values import INT, INT32, POINTER, Index, Pointer, Value
 
 # About 50 microseconds, which is what it costs to sleep and be woken.
 SPINS = 3000
 
 # The control block, in 64-bit words. Words that different workers write lie 128 bytes apart.
-_ARRIVALS, _SIZE, _ENTRY, _MEMBERS = 0, 16, 17, 32
+_ARRIVALS, _SIZE, _ENTRY, _ACQUIRE, _RELEASE, _MEMBERS = 0, 16, 17, 18, 19, 32
 _ASLEEP, _LOCK, _TABLE, _MEMBER_WORDS = 0, 1, 2, 16
-_DISBANDED = 1 << 60  # added to the arrivals, which opens every barrier for good
+_SHUT_DOWN = 1 << 60  # added to the arrivals, which opens every barrier for good
 
 _allocate_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
 _acquire_lock = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
     ("PyThread_acquire_lock", ctypes.pythonapi)
 )
 _free_lock = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyThread_free_lock", ctypes.pythonapi))
-_native = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
+_LOCK_ADDRESSES = [
+    ctypes.cast(function, ctypes.c_void_p).value
+    for function in (ctypes.pythonapi.PyThread_acquire_lock, ctypes.pythonapi.PyThread_release_lock)
+]
 
 
 def _member(control: Pointer, worker: Index) -> Pointer:
     return control + _MEMBERS + worker * _MEMBER_WORDS
 
 
-def _call_lock(emit: Function, verb: str, member: Pointer, *flags: Value) -> None:
-    function = getattr(ctypes.pythonapi, f"PyThread_{verb}_lock")
-    address = ctypes.cast(function, ctypes.c_void_p).value or 0
-    emit.call(address, [(member + _LOCK).to(POINTER).load(), *flags], INT32 if flags else VOID)
+def _lock_of(member: Pointer) -> Value:
+    return (member + _LOCK).to(POINTER).load()
 
 
 def _emit_wake_all(emit: Function, control: Pointer) -> None:
@@ -50,16 +48,16 @@ def _emit_wake_all(emit: Function, control: Pointer) -> None:
         with emit.when((member + _ASLEEP).observe().not_equal(0)):
             claimed = (member + _ASLEEP).atomic("xchg", 0)
             with emit.when(claimed.not_equal(0)):
-                _call_lock(emit, "release", member)
+                emit.call((control + _RELEASE).load(), [_lock_of(member)])
 
 
 def _emit_wait(emit: Function, target: Target, control: Pointer, worker: Value) -> None:
     size, member = (control + _SIZE).load(), _member(control, worker)
     ticket = (control + _ARRIVALS).atomic("add", 1)
-    goal = ((ticket // size + 1) * size).at_most(_DISBANDED)
+    goal = ((ticket // size + 1) * size).at_most(_SHUT_DOWN)
     with emit.when((ticket + 1).equal(goal)):
         _emit_wake_all(emit, control)
-    with emit.loop(0, _DISBANDED):
+    with emit.loop(0, _SHUT_DOWN):
         with emit.loop(0, SPINS):
             emit.return_if((control + _ARRIVALS).observe() >= goal)
             if target.family == "x86_64":
@@ -70,69 +68,68 @@ def _emit_wait(emit: Function, target: Target, control: Pointer, worker: Value) 
         with emit.when((control + _ARRIVALS).observe() >= goal):
             # Whoever clears the flag owes the lock one release, unless it is the sleeper itself.
             emit.return_if((member + _ASLEEP).atomic("xchg", 0).not_equal(0))
-        _call_lock(emit, "acquire", member, emit.value(1, INT32))
+        emit.call((control + _ACQUIRE).load(), [_lock_of(member), emit.value(1, INT32)], INT32)
 
 
-def _barrier(module: Module, name: str) -> None:
-    with Function(module, name, [POINTER, INT]) as emit:
+def _functions(module: Module, _name: str) -> None:
+    """Emit the pool's native functions. Each takes the control block and a worker's number."""
+    with Function(module, "pool.barrier", [POINTER, INT]) as emit:
         _emit_wait(emit, module.target, Pointer(emit.arguments[0], INT), emit.arguments[1])
 
-
-def _work(module: Module, name: str) -> None:
-    with Function(module, name, [POINTER, INT]) as emit:
+    with Function(module, "pool.work", [POINTER, INT]) as emit:
         control, worker = Pointer(emit.arguments[0], INT), emit.arguments[1]
-        emit.call(module.routine(_barrier), emit.arguments)
-        emit.return_if((control + _ARRIVALS).observe() >= _DISBANDED)
+        emit_barrier(emit, control, worker)
+        emit.return_if((control + _ARRIVALS).observe() >= _SHUT_DOWN)
         table = (_member(control, worker) + _TABLE).to(POINTER).load()
         emit.call((control + _ENTRY).load(), [table])
-        emit.call(module.routine(_barrier), emit.arguments)
+        emit_barrier(emit, control, worker)
 
+    with Function(module, "pool.serve", [POINTER, INT]) as emit, emit.loop(0, _SHUT_DOWN):
+        emit.call("pool.work", emit.arguments)
+        emit.return_if((Pointer(emit.arguments[0], INT) + _ARRIVALS).observe() >= _SHUT_DOWN)
 
-def _serve(module: Module, name: str) -> None:
-    with Function(module, name, [POINTER, INT]) as emit, emit.loop(0, _DISBANDED):
-        emit.call(module.routine(_work), emit.arguments)
-        emit.return_if((Pointer(emit.arguments[0], INT) + _ARRIVALS).observe() >= _DISBANDED)
-
-
-def _disband(module: Module, name: str) -> None:
-    with Function(module, name, [POINTER, INT]) as emit:
-        (Pointer(emit.arguments[0], INT) + _ARRIVALS).atomic("add", _DISBANDED)
+    with Function(module, "pool.shutdown", [POINTER, INT]) as emit:
+        (Pointer(emit.arguments[0], INT) + _ARRIVALS).atomic("add", _SHUT_DOWN)
         _emit_wake_all(emit, Pointer(emit.arguments[0], INT))
 
 
-@cache
-def _function(routine: Callable[..., None]) -> Any:
-    return _native(routine_address(host(), routine))
+def include(module: Module) -> None:
+    """Link the pool's native functions into a module's code."""
+    module.routine(_functions)
 
 
 def emit_barrier(emit: Function, control: Pointer, worker: Value) -> None:
-    for routine in (_serve, _disband):  # A module of their own would take longer to compile.
-        emit.module.routine(routine)
-    emit.call(emit.module.routine(_barrier), [control, worker])
+    emit.call("pool.barrier", [control, worker])
 
 
-class Team:
-    """The calling thread, which is worker 0, and a helper for each further table."""
+class WorkerPool:
+    """The calling thread, which is worker 0, and a helper thread for each further table.
 
-    def __init__(self, entry: int, tables: NDArray[np.int64]) -> None:
+    `code` must `include` the pool's functions. `entry` is the address of what the workers call.
+    """
+
+    def __init__(self, code: MachineCode, entry: int, tables: NDArray[np.int64]) -> None:
+        self._code = code  # Helpers hold the pool, and so keep alive the code that they run.
         self._control = np.zeros(_MEMBERS + len(tables) * _MEMBER_WORDS, np.int64)
         self._control[_SIZE], self._control[_ENTRY] = len(tables), entry
         self._members = self._control[_MEMBERS:].reshape(len(tables), _MEMBER_WORDS)
         self._members[:, _TABLE] = [table.ctypes.data for table in tables]
         self._helpers: list[threading.Thread] = []
         self.address, self.size = self._control.ctypes.data, len(tables)
-        # Looked up now, so that helpers never compile and disbanding cannot fail.
-        self._serve, self._work, self._disband = map(_function, (_serve, _work, _disband))
+        self._serve, self._work, self._shutdown = (
+            code.function(name, 2) for name in ("pool.serve", "pool.work", "pool.shutdown")
+        )
 
     def start(self) -> None:
         if self.size == 1:  # It never waits.
             return
+        self._control[_ACQUIRE], self._control[_RELEASE] = _LOCK_ADDRESSES
         for worker in range(self.size):
             self._members[worker, _LOCK] = lock = _allocate_lock()
             # A worker sleeps by acquiring its lock, and is woken by a release. The lock must be
             # held in between, since Python 3.15 aborts on the release of a free one.
             _acquire_lock(lock, 0)
-            # Helpers hold the team, so the locks outlive even one that an interrupt left unjoined.
+            # Helpers hold the pool, so the locks outlive even one that an interrupt left unjoined.
             weakref.finalize(self, _free_lock, lock).atexit = False
         for worker in range(1, self.size):
             helper = threading.Thread(target=self._help, args=(worker,), daemon=True)
@@ -150,7 +147,7 @@ class Team:
         """Have every worker call the entry with its table, and wait for them all."""
         self._work(self.address, 0)
 
-    def disband(self) -> None:
-        self._disband(self.address, 0)
+    def shutdown(self) -> None:
+        self._shutdown(self.address, 0)
         for helper in self._helpers:
             helper.join()
