@@ -134,7 +134,7 @@ def test_a_cached_property_shares_no_lock_between_instances():
 
 
 def test_a_child_finishes_a_compiled_fit_whose_helpers_stayed_behind(monkeypatch):
-    monkeypatch.setattr(runner, "TEAM_WORK", 0)
+    monkeypatch.setattr(runner, "PARALLEL_WORK", 0)
     monkeypatch.setattr(runner, "most_threads", lambda *_: 2)
     monkeypatch.setattr(thread_tuner.ThreadTuner, "report", lambda *_: None)
     model = MLPRegressor(hidden_layer_sizes=128, max_iter=3, jit=True, random_state=0)

@@ -11,7 +11,7 @@ from scipy.special import expit
 from sklearn import neural_network
 
 from ann_accel import MLPClassifier, MLPRegressor
-from ann_accel.backends.cpu.team import Team
+from ann_accel.backends.cpu.worker_pool import WorkerPool
 from ann_accel.backends.eager import EagerRunner
 from ann_accel.training import sizing
 
@@ -103,14 +103,14 @@ def test_n_threads_never_changes_a_compiled_result(digits, weights, solver):
 
 @pytest.mark.skipif(joblib.cpu_count() < 2, reason="needs two cores")
 @pytest.mark.parametrize("n_threads", [1, 2])
-def test_n_threads_sizes_the_compiled_team(digits, monkeypatch, n_threads):
-    sizes, real_run = set(), Team.run
+def test_n_threads_sizes_the_compiled_pool(digits, monkeypatch, n_threads):
+    sizes, real_run = set(), WorkerPool.run
 
-    def run(team):
-        sizes.add(team.size)
-        real_run(team)
+    def run(pool):
+        sizes.add(pool.size)
+        real_run(pool)
 
-    monkeypatch.setattr(Team, "run", run)
+    monkeypatch.setattr(WorkerPool, "run", run)
     wide(jit=True, n_threads=n_threads).fit(*digits)
     assert max(sizes) == n_threads
 
