@@ -112,7 +112,7 @@ def _rows_by_weights(frame: Frame, node: Node, tile: Tile) -> Product:
         right = layout.paired.get(weights, layout.buffers[weights])
     buffer, depth = layout.buffers[rows], rows.shape[1]
     runs: tuple[Index, Index] = DEPTH_BLOCK, DEPTH_BLOCK
-    if layout.rounds:
+    if layout.uses_bfloat16:
         view = copies.column_pairs(frame, rows, tile)
         depth = ceil_divide(depth, 2)
     else:
@@ -126,10 +126,10 @@ def _rows_by_weights(frame: Frame, node: Node, tile: Tile) -> Product:
 
 def _sum_over_rows(frame: Frame, node: Node, tile: Tile) -> Product:
     emit, layout, c = frame.emit, frame.layout, frame.layout.buffers[node]
-    operands = layout.paired if layout.rounds else layout.buffers
+    operands = layout.paired if layout.uses_bfloat16 else layout.buffers
     a, b = operands[node.args[0]], frame.view(operands[node.args[-1]])
     if node.detail == "1b":
-        one = emit.value(bfloat16.PAIR_OF_ONES if layout.rounds else 1.0, frame.real)
+        one = emit.value(bfloat16.PAIR_OF_ONES if layout.uses_bfloat16 else 1.0, frame.real)
         left = Left(emit.variable(one), 0, 0, DEPTH_BLOCK, 0)
     else:
         origin = frame.view(a).origin + (0 if node.by_row else tile.first_row)
@@ -142,7 +142,7 @@ def _sum_over_rows(frame: Frame, node: Node, tile: Tile) -> Product:
     stores = [layout.buffers[n] for n in reader.nodes if n.op == "store_state"]
     successor = frame.view(stores[0], tile.first_row) if stores else None
     depth = frame.of_step("totals" if node.args[0].timed else "counts")
-    depth = ceil_divide(depth, 2) if layout.rounds else depth
+    depth = ceil_divide(depth, 2) if layout.uses_bfloat16 else depth
     return Product(left, b, frame.view(c, tile.first_row), tile.height, depth, 0, successor)
 
 
@@ -150,7 +150,7 @@ def _emit_panel(frame: Frame, product: Product, panel: Index, vectors: int) -> N
     emit, lanes = frame.emit, frame.layout.lanes
     a, b, c, rows, depth, add, successor = product
     widest = emit.module.target.vector_registers // 8  # leaves room for six rows of sums, b and a
-    style = Style(frame.layout.dtype, frame.layout.rounds, frame.layout.looks_ahead)
+    style = Style(frame.layout.dtype, frame.layout.uses_bfloat16, frame.layout.looks_ahead)
     assert isinstance(a.run, int)
     block = DEPTH_BLOCK // a.run * a.run
     with emit.loop(0, emit.value(depth).at_least(1), block) as start:

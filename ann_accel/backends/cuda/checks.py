@@ -16,7 +16,7 @@ import scipy.sparse
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from ann_accel.backends.compiled import Source
+from ann_accel.backends.compiled import DataFormat
 from ann_accel.backends.cuda import device
 from ann_accel.forking import held_across_fork
 
@@ -129,7 +129,7 @@ def made_up_state(random: np.random.Generator, like: Sequence[NDArray[Any]]) -> 
     return state
 
 
-def made_up_data(random: np.random.Generator, source: Source, rows: int, width: int) -> Any:
+def made_up_data(random: np.random.Generator, source: DataFormat, rows: int, width: int) -> Any:
     """Return an array that compiled code reads as it would read this source."""
     if source.index_dtypes:
         count = min(width, SPARSE_ENTRIES)

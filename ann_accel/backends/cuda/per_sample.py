@@ -14,7 +14,13 @@ from ann_accel.backends.cuda.blocks import Writer
 from ann_accel.backends.cuda.loops import OPERATIONS, c_kind, literal
 from ann_accel.backends.cuda.sources import Csr, c_type
 from ann_accel.backends.eager import NUMPY, ArrayLibrary
-from ann_accel.backends.per_sample import EagerRunner, NativeRunner, PerSampleJob, Signature, Table
+from ann_accel.backends.per_sample import (
+    Arguments,
+    EagerRunner,
+    NativeRunner,
+    PerSampleJob,
+    Signature,
+)
 from ann_accel.plan import per_sample
 from ann_accel.plan.graph import Node
 
@@ -30,7 +36,7 @@ class _Machine:
     def emit(self, stores: Sequence[Node]) -> None:
         emit = self._emit
         emit.line("const long long* const table = (const long long*)table_address;")
-        for i, name in enumerate(Table._fields):
+        for i, name in enumerate(Arguments._fields):
             emit.line(f"const long long {name} = table[{i}];")
         emit.line(f"const long long group = (long long)blockIdx.x * {THREADS} + threadIdx.x;")
         with emit.when("group < groups"), emit.loop(0, "n_steps") as self._step:
@@ -38,7 +44,7 @@ class _Machine:
             per_sample.emit_unit(stores, self)
 
     def _parts(self, index: int) -> list[str]:
-        return [f"table[{len(Table._fields) + 3 * index + part}]" for part in range(3)]
+        return [f"table[{len(Arguments._fields) + 3 * index + part}]" for part in range(3)]
 
     def _number(self, index: int, column: str) -> str:
         address, row, stride = self._parts(index)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ann_accel.backends.compiled import Source, ceil_divide
+from ann_accel.backends.compiled import DataFormat, ceil_divide
 from ann_accel.backends.cuda.blocks import Block
 from ann_accel.backends.cuda.launches import BLOCK_ROWS, THREADS
 from ann_accel.backends.cuda.layout import VECTOR_BYTES
@@ -38,7 +38,7 @@ class Csr(NamedTuple):
     columns: str
 
     @classmethod
-    def of(cls, source: Source, addresses: list[str]) -> "Csr":
+    def of(cls, source: DataFormat, addresses: list[str]) -> "Csr":
         pairs = zip(map(c_type, (source.dtype, *source.index_dtypes)), addresses, strict=True)
         return cls._make(f"((const {kind}*){address})" for kind, address in pairs)
 
@@ -67,7 +67,7 @@ def _span(block: Block, csr: Csr, index: str) -> tuple[str, str]:
     return first, block.emit.let("int", f"{csr.starts}[{index} + 1] - {first}")
 
 
-def emit_gather(block: Block, node: Node, source: Source, size: int) -> None:
+def emit_gather(block: Block, node: Node, source: DataFormat, size: int) -> None:
     """Copy the tile's rows out of a data array, `size` numbers at a time."""
     if source.index_dtypes:
         _emit_scatter(block, node, source)
@@ -90,7 +90,7 @@ def emit_gather(block: Block, node: Node, source: Source, size: int) -> None:
             block.store(node, block.at(block.row), f"{first} + {i} * {gap}", f"{held}[{i}]")
 
 
-def _emit_scatter(block: Block, node: Node, source: Source) -> None:
+def _emit_scatter(block: Block, node: Node, source: DataFormat) -> None:
     """Spread the tile's rows of a CSR matrix out over zeros."""
     emit, csr, row = block.emit, Csr.of(source, _parts(node)), block.at(block.row)
     first, count = _span(block, csr, _own_row(block))
@@ -105,7 +105,7 @@ def _emit_scatter(block: Block, node: Node, source: Source) -> None:
         block.store_element(node, row, csr.columns + entry, csr.values + entry)
 
 
-def emit_sparse_product(block: Block, node: Node, source: Source) -> None:
+def emit_sparse_product(block: Block, node: Node, source: DataFormat) -> None:
     csr = Csr.of(source, _parts(node.args[0]))
     if node.by_row:
         _emit_row_product(block, node, csr)
