@@ -1,4 +1,4 @@
-"""Limits on the threads of BLAS libraries, which belong to the whole process."""
+"""Limits on BLAS threads. A BLAS thread pool serves the whole process, so limits can overlap."""
 
 import threading
 from collections.abc import Iterator
@@ -15,12 +15,12 @@ from ann_accel.forking import after_fork_in_child, held_across_fork
 class _Limit(NamedTuple):
     n_threads: int
     pools: list[Any]
-    thread: int  # that asked for it
+    thread: int  # the id of the thread that set the limit
 
 
 _lock = held_across_fork(threading.RLock())
-_limits: dict[object, _Limit] = {}  # those in force
-_own_sizes: dict[Any, int] = {}  # of the pools that are limited
+_limits: dict[object, _Limit] = {}  # the limits that are in force
+_own_sizes: dict[Any, int] = {}  # each limited pool's original number of threads
 
 
 @cache
@@ -34,7 +34,7 @@ def _pools(package: str) -> list[Any]:
 
 
 def _resize(pools: list[Any]) -> None:
-    """Give each pool its tightest limit, or its own size again if it has none."""
+    """Give each pool its tightest limit, or its original size if it has none."""
     for pool in pools:
         own = _own_sizes.pop(pool, None) or pool.num_threads
         sizes = [limit.n_threads for limit in _limits.values() if pool in limit.pools]
@@ -51,7 +51,7 @@ def _lift(key: object) -> None:
 
 @contextmanager
 def limited(n_threads: int, package: str = "") -> Iterator[None]:
-    """Limit every pool, or the one that a package ships. Calls may overlap in any order."""
+    """Limit every BLAS pool, or only the one that `package` ships, within a `with` block."""
     key = object()
     try:
         with _lock:
@@ -63,7 +63,7 @@ def limited(n_threads: int, package: str = "") -> Iterator[None]:
 
 
 def _lift_limits_of_other_threads() -> None:
-    """A forked child lacks those threads, so nothing else would ever lift their limits."""
+    """Remove the limits set by threads that do not exist in a forked child."""
     for key, limit in list(_limits.items()):
         if limit.thread != threading.get_ident():
             _lift(key)

@@ -1,4 +1,4 @@
-"""What the compiled backends share: what their code depends on, and the guard in front of it."""
+"""Shared by the compiled backends: the signature of a job's code, and the check of its indices."""
 
 import time
 from functools import lru_cache
@@ -19,17 +19,17 @@ def ceil_divide(a: Any, b: int) -> Any:
     return (a + (b - 1)) // b
 
 
-class Source(NamedTuple):
-    """What compiled code needs to know of a data array. Its size and strides may vary."""
+class DataFormat(NamedTuple):
+    """The properties of a data array that code is compiled for. Rows and strides may vary."""
 
     dtype: np.dtype[Any]
     width: int
-    adjacent: bool  # whether a row's numbers lie side by side
+    adjacent: bool  # whether each row is contiguous in memory
     index_dtypes: tuple[np.dtype[Any], ...] = ()  # of a CSR matrix's indptr and indices
-    height: int = ROWS
+    height: int = ROWS  # or STEPS, if the array has a row for each time step
 
     @classmethod
-    def of(cls, array: Any, stepwise: bool = False) -> "Source":
+    def of(cls, array: Any, stepwise: bool = False) -> "DataFormat":
         width = array.shape[1]
         if hasattr(array, "indptr"):
             return cls(array.dtype, width, False, (array.indptr.dtype, array.indices.dtype))
@@ -38,12 +38,12 @@ class Source(NamedTuple):
 
 
 class Signature(NamedTuple):
-    """What compiled code needs to know of a job. Row counts and scalars are not among it."""
+    """The properties of a job that code is compiled for. Row counts and scalars may vary."""
 
     function: StepFunction
     dtype: np.dtype[Any]
     state_shapes: tuple[tuple[int, ...], ...]
-    sources: tuple[Source, ...]
+    sources: tuple[DataFormat, ...]  # one for each data array
     n_scalars: int
     stays_sparse: bool
 
@@ -52,25 +52,26 @@ class Signature(NamedTuple):
         dtype = job.state[0].dtype
         shapes = tuple([array.shape for array in job.state])
         stepwise = job.sequences.stepwise if job.sequences else [False] * len(job.data)
-        sources = tuple(map(Source.of, job.data, stepwise))
+        sources = tuple(map(DataFormat.of, job.data, stepwise))
         return cls(job.function, dtype, shapes, sources, job.n_scalars, job.stays_sparse)
 
 
 @lru_cache(CACHED_PROGRAMS)
 def plan_for(signature: Signature, sharded: bool = False) -> Plan:
+    """Trace and schedule the function. If `sharded`, sums over a batch are taken in shards."""
     function, dtype, shapes, sources, n_scalars, sparse = signature
     data_shapes = [(source.height, source.width) for source in sources]
     return schedule(*trace(function, dtype, shapes, data_shapes, n_scalars, sharded, sparse))
 
 
 def heights_of(job: Job) -> dict[int, int]:
-    """Return the most rows that a value of each run-time height can have."""
+    """Return the most rows, and the most time steps, that a batch can have."""
     sequences = job.sequences
     return {ROWS: job.max_rows, STEPS: sequences.most_steps(job.max_rows) if sequences else 0}
 
 
 def most_entries(job: Job) -> int:
-    """Bound the entries in a batch of the first data array, a CSR matrix."""
+    """Return the most stored entries that a batch of the first data array, a CSR matrix, has."""
     return SequenceLayout(job.data[0].indptr, ()).most_steps(job.max_rows)
 
 
@@ -86,7 +87,7 @@ def _row_count(job: Job) -> int:
 
 
 def checked_steps(job: Job, steps: Steps) -> Steps:
-    """Native code trusts every index, so none reaches it unseen."""
+    """Check every index, since native code does not. Return the steps as contiguous arrays."""
     order = None if steps.order is None else np.ascontiguousarray(steps.order, np.int64)
     starts, counts = (np.ascontiguousarray(array, np.int64) for array in steps[1:3])
     n_rows = _row_count(job)

@@ -1,9 +1,12 @@
 """Jobs that take one row at a time, in float64, for rules that update after every sample.
 
-The function maps (xp, wide, narrow, data, scalars) to the new wide and narrow state. Each unit
-has a row of both. Wide arrays have a column for each column of the first data array, and narrow
-ones have one column, as do the other data arrays. A sparse row is cut down to its stored entries,
-and the wide state to those columns. Columns of zeros may be added to both, and must stay zero.
+The function maps (xp, wide, narrow, data, scalars) to the new wide and narrow state. Both are
+lists of arrays with a row for each output unit. A wide array has a column for each feature, like a
+perceptron's weights. A narrow one has one column, like its biases. The first data array holds the
+features, and the others have one column.
+
+For a sparse row, the function gets only the stored entries and those columns of the wide state.
+Both may be padded with columns of zeros, which the function must leave at zero.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ann_accel.backends.compiled import Source, ceil_divide
+from ann_accel.backends.compiled import DataFormat, ceil_divide
 from ann_accel.backends.eager import ArrayLibrary
 from ann_accel.plan.per_sample import Shapes
 
@@ -26,6 +29,8 @@ class PerSampleJob(NamedTuple):
 
 
 class EagerRunner:
+    """Calls the function on the array library, once for each row."""
+
     def __init__(self, library: ArrayLibrary, job: PerSampleJob) -> None:
         self._library, self._function = library, job.function
         X, *others = job.data
@@ -71,17 +76,17 @@ class EagerRunner:
 
 
 class Signature(NamedTuple):
-    """What native code depends on. The numbers of units and of columns are not among it."""
+    """The properties that code is compiled for. The numbers of units and of columns may vary."""
 
     function: Callable[..., Any]
     shapes: Shapes
-    sources: tuple[Source, ...]
+    sources: tuple[DataFormat, ...]
     lanes: int
-    by_column: bool  # whether the lanes are one unit's columns, or one column's units
+    by_column: bool  # whether a vector holds several columns of one unit, or else several units
 
 
-class Table(NamedTuple):
-    """What a native call is given, as 64-bit integers. Three more follow for each data array.
+class Arguments(NamedTuple):
+    """The arguments of a native call, as 64-bit integers. Three more follow for each data array.
 
     Units come in groups that share a vector. Wide array i of group g has its column c at
     wide[i * array_stride + g * group_stride + c * column_stride]. Narrow array i has its vector
@@ -101,13 +106,13 @@ class Table(NamedTuple):
 
 
 class NativeRunner:
-    """Lays out the state and the table for compiled code. Each backend supplies the rest."""
+    """Packs the state and the arguments for compiled code. Each backend subclasses it."""
 
     def __init__(self, library: ArrayLibrary, job: PerSampleJob) -> None:
         self._library, self._function = library, job.function
         self._data = [library.share(array) for array in job.data]
         self._n_rows = min(array.shape[0] for array in self._data)
-        self._sources = tuple(Source.of(array)._replace(width=0) for array in self._data)
+        self._sources = tuple(DataFormat.of(array)._replace(width=0) for array in self._data)
         self._data_words: list[int] = []
         for array in self._data:
             if hasattr(array, "indptr"):
@@ -122,7 +127,7 @@ class NativeRunner:
     def _address(self, array: Any) -> int:
         raise NotImplementedError
 
-    def _call(self, signature: Signature, table: NDArray[np.int64]) -> None:
+    def _call(self, signature: Signature, arguments: NDArray[np.int64]) -> None:
         raise NotImplementedError
 
     def write(self, wide: Any, narrow: Any) -> None:
@@ -160,8 +165,8 @@ class NativeRunner:
         self._in_use = [*map(self._library.upload, (rows, scalars)), self._wide, self._narrow]
         groups = len(self._narrow)
         addresses = map(self._address, self._in_use)
-        table = Table._make((len(rows), *addresses, groups, self._shape[2], *self._strides))
-        words = np.array([*table, *self._data_words], np.int64)
+        arguments = Arguments._make((len(rows), *addresses, groups, self._shape[2], *self._strides))
+        words = np.array([*arguments, *self._data_words], np.int64)
         self._call(self._signature(scalars.shape[1]), words)
 
     def _signature(self, n_scalars: int) -> Signature:
@@ -176,4 +181,4 @@ def load(library: ArrayLibrary, kind: Callable[..., Any], job: PerSampleJob) -> 
         try:
             yield runner
         finally:
-            runner.__dict__.clear()  # Frees a card's memory, whoever still holds the runner.
+            runner.__dict__.clear()  # Frees GPU memory even if the runner is still referenced.

@@ -1,13 +1,14 @@
-"""Compiled execution on a CPU: a plan becomes vector code through LLVM, run by a team of threads.
+"""Compiled execution on a CPU: LLVM turns a plan into vector code, and a worker pool runs it.
 
-    writing IR   `values` and `emit` write it, and `target` compiles it for this processor
+    writing IR   `values` and `emit` write it
+    compiling    `build` gets machine code, from `disk_cache` or by having `target` compile IR
     placing      `layout` decides where values live and how work is tiled, `memory` allocates
-                 that, and `frame` is what a kernel sees of it
+                 the buffers, and `frame` is how a kernel finds them
     kernels      `products` and `sparse` multiply, with `copies` for transposed or `bfloat16`
                  operands; `loops` fuses the operations in `elementary`; `transfers` moves rows
-                 in and out; `program` strings them all together
-    threads      `team` holds them, and `staffing` decides how many
+                 in and out; `program` joins them all into one function
+    threads      `worker_pool` holds them, and `thread_tuner` decides how many
 
-The way in is `runner`, or `per_sample` for jobs that take one row at a time. `shuffle` stands
-apart: it is a faster `RandomState.shuffle`.
+The entry point is `runner`, or `per_sample` for jobs that take one row at a time. `shuffle` is
+independent of both: it is a faster `RandomState.shuffle`.
 """

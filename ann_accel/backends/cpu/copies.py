@@ -1,4 +1,4 @@
-"""The copies that products read in place of a value: transposed, rounded to bfloat16, or both."""
+"""Copies of a product's operands that are transposed, rounded to bfloat16, or both."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -31,10 +31,11 @@ def _vectors(emit: Function, columns: Columns, tile: Tile) -> Iterator[tuple[Ind
             yield panel, offset, first + offset
 
 
-def transpose(module: Module, name: str, dtype: np.dtype[Any], rounds: bool) -> None:
+def transpose(module: Module, name: str, dtype: np.dtype[Any], to_bfloat16: bool) -> None:
     """Emit the transpose of one square of vectors, as repeated perfect shuffles.
 
-    Its arguments are the source, the destination, their strides, and the source's real columns.
+    Its arguments are the source, the destination, their strides, and the number of source columns
+    that are not padding.
     """
     lanes = module.target.vector_bytes // dtype.itemsize
     half = lanes // 2
@@ -45,7 +46,7 @@ def transpose(module: Module, name: str, dtype: np.dtype[Any], rounds: bool) -> 
         picks = [[start + j // 2 + j % 2 * lanes for j in range(lanes)] for start in (0, half)]
         for _ in range(half.bit_length()):
             rows = [rows[i].shuffle(each, rows[i + half]) for i in range(half) for each in picks]
-        if rounds:
+        if to_bfloat16:
             seconds = [rows[i].where(width > i, 0.0) for i in range(1, lanes, 2)]
             rows = list(map(bfloat16.pair_vectors, rows[::2], seconds))
         for i, row in enumerate(rows):
@@ -56,17 +57,17 @@ def _emit_transposed(frame: Frame, state: Node, tile: Tile) -> None:
     emit, layout = frame.emit, frame.layout
     original, copy = layout.buffers[state], layout.transposed[state]
     source, destination = frame.view(original, tile.first_row), frame.view(copy)
-    routine = emit.module.routine(transpose, layout.dtype, layout.rounds)
+    routine = emit.module.routine(transpose, layout.dtype, layout.uses_bfloat16)
     with emit.loop(0, tile.height, layout.lanes) as row:
         for panel, offset, column in _vectors(emit, original.columns, tile):
-            new_row = column // 2 if layout.rounds else column
+            new_row = column // 2 if layout.uses_bfloat16 else column
             place = destination.cell(copy.columns, new_row, tile.first_row + row)
             sizes = [source.row_stride, copy.row_stride, state.shape[1] - column]
             emit.call(routine, [source.at(row, panel, offset), place, *sizes])
 
 
 def _emit_row_pairs(frame: Frame, node: Node, tile: Tile) -> None:
-    """Every tile starts at an even row."""
+    """Emit the rounding of a tile into bfloat16 pairs of rows. Its first row must be even."""
     emit, original = frame.emit, frame.layout.buffers[node]
     height = emit.value(tile.height)
     source = frame.view(original, tile.first_row)

@@ -30,7 +30,7 @@ class Module:
 
         `write(module, name, *arguments)` emits it, and may not call other routines.
         """
-        name = re.sub(r"\W+", ".", f"{write.__module__}.{write.__name__}{arguments}")
+        name = re.sub(r"[^\w-]+", ".", f"{write.__module__}.{write.__name__}{arguments}")
         self.routines[name] = lambda module: write(module, name, *arguments)
         return name
 

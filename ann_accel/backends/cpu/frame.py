@@ -48,13 +48,15 @@ def assign_slots(layout: Layout, n_data: int) -> Slots:
 
 
 class Tile(NamedTuple):
+    """The rows and the panel of columns that a kernel is working on."""
+
     first_row: Index
     height: Index
-    panel: Value | int | None  # None: all of them
-    number: Index = 0  # among the group's tiles; for rows, that of their shard
+    panel: Value | int | None  # None stands for all panels
+    number: Index = 0  # the tile's index in its group, or for a tile of rows, its shard's index
     done: Index = 0  # the shard's rows before this tile
     ahead: Index = 0  # how far on in the row order this worker's next tile starts
-    # Within a sweep, the rows are the tile's sequences that reach this time, from this one on.
+    # In a loop over time, the rows are those of the tile's sequences that have this time step.
     time: Index | None = None
     first_sequence: Index = 0
 
@@ -65,7 +67,7 @@ class Tile(NamedTuple):
 
 
 class View(NamedTuple):
-    """A buffer, seen from a tile's first row."""
+    """A pointer to a tile's first row in a buffer, with the buffer's strides."""
 
     origin: Pointer
     row_stride: Index
@@ -81,6 +83,8 @@ class View(NamedTuple):
 
 
 class Frame:
+    """Emits reads of the slots. The table is the first argument of the function being emitted."""
+
     def __init__(self, emit: Function, layout: Layout, slots: Slots, step: Index) -> None:
         self.emit, self.layout, self.step, self._slots = emit, layout, step, slots
         self.real = type_of(layout.dtype)
@@ -96,10 +100,11 @@ class Frame:
         return Pointer(self.slot(key).to(POINTER).load(), element)
 
     def of_step(self, key: Hashable) -> Value:
+        """Return the current step's entry in an array with one integer for each step."""
         return (self.array(key, INT) + self.step).load()
 
     def data_row(self, position: Index) -> Value:
-        """Return the data's row at a place in the step's part of the row order, or past it."""
+        """Return the data's row at a position in the batch. Prefetches may pass the batch's end."""
         position = self.of_step("starts") + position
         index = self.emit.variable(position.at_most(self.integer("last_position")))
         with self.emit.when(self.integer("order").not_equal(0)):
@@ -107,7 +112,7 @@ class Frame:
         return index.load()
 
     def first_packed(self, time: Index) -> Value:
-        """Return the number of the step's time steps before this time."""
+        """Return the first row of this time step in a batch of packed sequences."""
         return (self.array("offsets", INT) + self.of_step("marks") + time).load()
 
     def column_numbers(self, first: Index) -> Value:

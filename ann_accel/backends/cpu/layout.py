@@ -21,16 +21,16 @@ PANEL_BYTES = 256  # four of the widest vectors, which is the width of a registe
 # Tile heights are multiples of a register tile's six rows, where that is possible.
 SMALL_ROW_TILE = 24  # keeps a narrow network's activations in the first-level cache
 LARGE_ROW_TILE = 96  # pays for streaming weights that the second-level cache cannot hold
-HUGE_ROW_TILE, HUGE_TILE_WIDTH = 264, 1024  # gains 2% more where they are many, up to this width
+HUGE_ROW_TILE, HUGE_TILE_WIDTH = 264, 1024  # for weights beyond DISTANT_WEIGHT_BYTES, this wide
 SHARD_ROW_TILE = 144  # pays for adding to the shard's sums
 CACHED_WEIGHT_BYTES, DISTANT_WEIGHT_BYTES = 256 << 10, 4 << 20
 SMALL_BLOCK, LARGE_BLOCK = 16, 48  # whole vectors, for the transposed copies
 SMALL_MATRIX_HEIGHT = 256  # up to here, small blocks share the work out more evenly
-SPARSE_DEPTH = 200  # a guess: the dense columns that cost as much as a sparse row
+SPARSE_DEPTH = 200  # an estimate of how many dense columns cost as much as one sparse row
 
 
 class Columns(NamedTuple):
-    """How a width is split."""
+    """How a matrix's columns are split into vectors and panels."""
 
     width: int
     lanes: int  # in a vector
@@ -79,7 +79,12 @@ class Layout:
     """The buffers and tiles of one plan. They depend on shapes alone, never on the workers."""
 
     def __init__(
-        self, plan: Plan, dtype: np.dtype[Any], vector_bytes: int, shards: int, may_round: bool
+        self,
+        plan: Plan,
+        dtype: np.dtype[Any],
+        vector_bytes: int,
+        shards: int,
+        allows_bfloat16: bool,
     ) -> None:
         self.plan, self.dtype, self.shards = plan, dtype, shards
         self.lanes = vector_bytes // dtype.itemsize
@@ -98,9 +103,9 @@ class Layout:
         self._by_panel = {node.args[-1] for node in products}
         self._by_panel -= {node.args[0] for node in products if node.detail == "aTb"}
         # Whether dense products take bfloat16. In a small network the rounding would cost more.
-        self.rounds = may_round and not (cached or plan.timed)
+        self.uses_bfloat16 = allows_bfloat16 and not (cached or plan.timed)
         self.looks_ahead = not (cached or shards)  # whether products prefetch their left operand
-        rounded = [node for node in products if self.rounds and not node.is_sparse_product]
+        rounded = [node for node in products if self.uses_bfloat16 and not node.is_sparse_product]
         self._shared = plan.read_later(ignoring=rounded)
 
         self.buffers = {node: self._whole(node, node.shape) for node in plan.state}
@@ -119,7 +124,7 @@ class Layout:
     def _add_copies(self, products: list[Node], rounded: list[Node]) -> None:
         self.transposed: dict[Node, Buffer] = {}
         for weights in (node.args[1] for node in products if node.detail == "abT"):
-            height = ceil_divide(weights.shape[1], 2 if self.rounds else 1)
+            height = ceil_divide(weights.shape[1], 2 if self.uses_bfloat16 else 1)
             self.transposed[weights] = self._whole(
                 ("transposed", weights), (height, weights.shape[0])
             )
@@ -188,7 +193,7 @@ class Layout:
 
     @cached_property
     def rows_per_shard(self) -> float:
-        """Return how many rows hold as many vectors as the sums over them, or inf if none are."""
+        """Return how many rows take as much memory as a shard's sums. Inf rules out sharding."""
         sums = [n for n in self.plan.nodes if n.op == "product" and not n.by_row]
         rows = {arg for node in sums for arg in node.args}
         # One time step is too few rows to sum, and a sparse product's sums are mostly zeros.

@@ -1,4 +1,4 @@
-"""A job's buffers: one allocation for most of them, and the state's way in and out."""
+"""Allocates a job's buffers, most of them in one arena, and copies the state in and out."""
 
 from collections import deque
 from collections.abc import Hashable
@@ -18,7 +18,7 @@ PAGE_BYTES = 4096
 OWN_BYTES = 16 << 20  # A larger buffer has its own allocation, which can be freed before the rest.
 SPARE_BYTES = 32 << 20
 
-# The last job's memory, if it was small. New pages would cost a short call more than its work.
+# The last job's memory is reused if it is small, since page faults would dominate a short call.
 _spare: deque[NDArray[np.uint8]] = deque(maxlen=1)
 
 
@@ -30,17 +30,17 @@ class _Place(NamedTuple):
 
 
 class _Arena(NamedTuple):
-    """In bytes. The shared buffers come first, and then each worker's private ones."""
+    """Byte offsets in one allocation: the shared buffers, and then each worker's private ones."""
 
     size: int
     state: list[_Place]
     slots: NDArray[np.int64]  # of all buffers, in a worker's table
     places: NDArray[np.int64]  # their offsets, for each worker
-    apart: dict[Hashable, Buffer]
+    apart: dict[Hashable, Buffer]  # the buffers that have an allocation of their own
 
 
 def allocate(size: int) -> NDArray[np.uint8]:
-    """Return bytes that start a page. No kernel lets what they hold at first reach a result."""
+    """Return uninitialised, page-aligned memory of at least this size."""
     with suppress(IndexError):
         spare = _spare.pop()
         if len(spare) >= size:
@@ -110,7 +110,7 @@ class Buffers:
             tables[:, program.slots[buffer]] = self._apart[key].ctypes.data
 
     def parts(self, index: int, array: NDArray[Any]) -> list[tuple[NDArray[Any], NDArray[Any]]]:
-        """Pair views of a state's buffer with the views of a plain array that they stand for."""
+        """Return matching views of a state array's buffer and of `array`, to copy between."""
         memory, place = self._apart.get(index, self._bytes), self._places[index]
         matrix, dtype = array.reshape(place.shape), self._dtype
         return [
@@ -119,10 +119,11 @@ class Buffers:
         ]
 
     def release(self) -> None:
-        """Give up the buffers, which no thread may use any more."""
+        """Free the buffers, or keep them for the next job. No thread may still be using them."""
         if len(self._bytes) <= SPARE_BYTES:
             _spare.append(self._bytes)
         del self._bytes, self._apart
 
     def free(self, index: int) -> None:
+        """Free one state array's buffer early, if it has an allocation of its own."""
         self._apart.pop(index, None)

@@ -17,38 +17,39 @@ from ann_accel.backends.cpu.loops import SUM, across_lanes
 from ann_accel.backends.cpu.target import MachineCode, Target, host
 from ann_accel.backends.cpu.transfers import converted
 from ann_accel.backends.cpu.values import BYTE, DOUBLE, INT, POINTER, Pointer, Type, Value, type_of
-from ann_accel.backends.per_sample import NativeRunner, Signature, Table
+from ann_accel.backends.per_sample import Arguments, NativeRunner, Signature
 from ann_accel.plan import per_sample
 from ann_accel.plan.graph import Node
 
-ROWS_AHEAD = 8  # that are prefetched, since one row's work is shorter than a trip to memory
+ROWS_AHEAD = 8  # how far ahead to prefetch, since a row takes less time than a cache miss
 PREFETCHED_BYTES = 1024
 
 
 class _Machine:
-    """Emits the loop over rows and groups of units. The second argument has room for one row."""
+    """Emits `run(arguments, scratch)`, which loops over rows and units. `scratch` holds a row."""
 
     def __init__(self, emit: Function, signature: Signature) -> None:
         self._emit, self._signature, self._lanes = emit, signature, signature.lanes
         self._vector = DOUBLE.times(signature.lanes)
-        table, self._scratch = Pointer(emit.arguments[0], INT), Pointer(emit.arguments[1], DOUBLE)
-        words = [(table + i).load() for i in range(len(Table._fields) + 3 * len(signature.sources))]
-        self._table: Any = Table._make(words[: len(Table._fields)])
-        self._parts = [words[i : i + 3] for i in range(len(Table._fields), len(words), 3)]
+        args, self._scratch = Pointer(emit.arguments[0], INT), Pointer(emit.arguments[1], DOUBLE)
+        n_words = len(Arguments._fields) + 3 * len(signature.sources)
+        words = [(args + i).load() for i in range(n_words)]
+        self._args: Any = Arguments._make(words[: len(Arguments._fields)])
+        self._parts = [words[i : i + 3] for i in range(len(Arguments._fields), len(words), 3)]
 
     def _array(self, address: Value, element: Type) -> Pointer:
         return Pointer(address.cast("inttoptr", POINTER), element)
 
     def emit(self, stores: Sequence[Node]) -> None:
-        emit, table, shapes = self._emit, self._table, self._signature.shapes
-        rows = self._array(table.rows, INT)
-        with emit.loop(0, table.n_steps) as step:
-            self._prefetch((rows + (step + ROWS_AHEAD).at_most(table.n_steps - 1)).load())
+        emit, args, shapes = self._emit, self._args, self._signature.shapes
+        rows = self._array(args.rows, INT)
+        with emit.loop(0, args.n_steps) as step:
+            self._prefetch((rows + (step + ROWS_AHEAD).at_most(args.n_steps - 1)).load())
             self._row = (rows + step).load()
-            self._scalars = self._array(table.scalars, DOUBLE) + step * shapes.scalars
+            self._scalars = self._array(args.scalars, DOUBLE) + step * shapes.scalars
             if self._signature.by_column:
                 self._copy_row()
-            with emit.loop(0, table.groups) as self._group:
+            with emit.loop(0, args.groups) as self._group:
                 per_sample.emit_unit(stores, self)
 
     def _span(self, row: Value) -> list[Value]:
@@ -66,7 +67,7 @@ class _Machine:
                 ]
                 spans = [(a + first * size, (last - first) * size) for a, size in arrays]
             else:
-                columns = self._emit.value(0 if i else self._table.columns)
+                columns = self._emit.value(0 if i else self._args.columns)
                 spans = [(address + row * row_stride, columns * source.dtype.itemsize)]
             for start, size in spans:
                 end = size.at_most(PREFETCHED_BYTES) + LINE_BYTES
@@ -81,8 +82,8 @@ class _Machine:
         return converted(place.load(lanes), dtype, DOUBLE)
 
     def _copy_row(self) -> None:
-        """Convert the row once for all units, and end it in zeros up to a whole vector."""
-        columns = self._table.columns
+        """Convert the row to float64 once for all units. The scratch row is padded with zeros."""
+        columns = self._args.columns
         whole = 0
         if self._signature.sources[0].adjacent:
             whole = columns - columns % self._lanes
@@ -95,7 +96,7 @@ class _Machine:
     def entries(self) -> Iterator[tuple[Value, Value]]:
         """Yield each entry's column and value."""
         if self._signature.by_column:
-            with self._emit.loop(0, self._table.columns, self._lanes) as column:
+            with self._emit.loop(0, self._args.columns, self._lanes) as column:
                 yield column, (self._scratch + column).load(self._lanes)
             return
         data, _, indices = self._parts[0]
@@ -104,15 +105,15 @@ class _Machine:
             column = (self._array(indices, type_of(source.index_dtypes[1])) + entry).load()
             number = (self._array(data, type_of(source.dtype)) + entry).load()
             value = converted(number, source.dtype, DOUBLE).splat(self._lanes)
-            yield column.convert("sext", INT) * self._table.column_stride, value
+            yield column.convert("sext", INT) * self._args.column_stride, value
 
     def _state(self, index: int, entry: Any) -> Pointer:
-        table, shapes = self._table, self._signature.shapes
+        args, shapes = self._args, self._signature.shapes
         if index < shapes.wide:
-            offset = table.array_stride * index + table.group_stride * self._group
-            return self._array(table.wide, DOUBLE) + offset + entry[0]
+            offset = args.array_stride * index + args.group_stride * self._group
+            return self._array(args.wide, DOUBLE) + offset + entry[0]
         vector = self._group * shapes.narrow + (index - shapes.wide)
-        return self._array(table.narrow, DOUBLE) + vector * self._lanes
+        return self._array(args.narrow, DOUBLE) + vector * self._lanes
 
     def load(self, node: Node, entry: Any) -> Value:
         if node.op == "state":
@@ -159,7 +160,7 @@ class Runner(NativeRunner):
     def _address(self, array: Any) -> int:
         return array.ctypes.data
 
-    def _call(self, signature: Signature, table: NDArray[np.int64]) -> None:
+    def _call(self, signature: Signature, arguments: NDArray[np.int64]) -> None:
         code = _compiled(signature, host())
         scratch = np.zeros(self._wide.shape[2] if signature.by_column else 0)
-        code.function("run", 2)(table.ctypes.data, scratch.ctypes.data)
+        code.function("run", 2)(arguments.ctypes.data, scratch.ctypes.data)

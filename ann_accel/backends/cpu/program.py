@@ -1,4 +1,4 @@
-"""Turns a plan into one native function, which takes a worker through many steps."""
+"""Turns a plan into one native function, which each worker calls to run many steps."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -25,7 +25,7 @@ class Variant(NamedTuple):
 
     signature: Signature
     target: Target
-    shards: int = 0  # that sums over the batch are taken in; 0 if they are taken whole
+    shards: int = 0  # the parts of a batch that are summed separately, or 0 for no sharding
     allows_bfloat16: bool = False  # for the operands of products
 
 
@@ -52,10 +52,13 @@ class Program:
             return self._code
 
     def _description(self) -> object:
+        """Return the program's part of its cache key. The graph stands in for the function."""
         layout, plan = self.layout, self.layout.plan
-        tiling = layout.shards, layout.row_tile, layout.rounds, layout.looks_ahead
+        tiling = layout.shards, layout.row_tile, layout.uses_bfloat16, layout.looks_ahead
         buffers = [buffer[1:] for buffer in layout.all_buffers]
-        return self.variant.signature[1:], describe([*plan.state, *plan.nodes]), tiling, buffers
+        kernels = [[[len(k.nodes) for k in g.kernels] for g in stage] for stage in plan.stages]
+        graph = describe([*plan.state, *plan.nodes])
+        return self.variant.signature[1:], graph, kernels, tiling, buffers
 
 
 _programs = lru_cache(CACHED_PROGRAMS)(Program)
@@ -142,7 +145,7 @@ def _time_steps(frame: Frame, tile: Tile, direction: int) -> Iterator[Tile]:
 
 
 def _block_tiles(frame: Frame, group: Group) -> Iterator[Tile]:
-    """Yield inside a loop over the tiles that the runner has dealt to this worker."""
+    """Yield inside a loop over the tiles that the runner has assigned to this worker."""
     layout, shape = frame.layout, group.shape
     assert shape is not None
     block, blocks = layout.block_height(shape), layout.blocks(shape)
@@ -179,7 +182,7 @@ def _emit_tile(frame: Frame, variant: Variant, kernels: Sequence[Kernel], tile: 
 def _subnormals_flushed(emit: Function, target: Target) -> Iterator[None]:
     """Treat subnormal numbers as zero, then restore the caller's mode.
 
-    The moments of a dead unit decay into that range, where arithmetic can be many times slower.
+    Adam's moments for a dead unit decay into that range, where arithmetic can be far slower.
     """
     if target.family == "x86_64":
         mode = emit.variable(emit.value(0, INT32))

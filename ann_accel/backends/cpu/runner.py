@@ -1,4 +1,4 @@
-"""Runs a job as compiled code: deals out its tiles and makes the native calls."""
+"""Runs a job as compiled code: assigns its tiles to workers and makes the native calls."""
 
 import time
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ from ann_accel.plan.graph import STEPS
 
 # In vector operations for each thread: about 4 ms. Ctrl-C is answered between native calls.
 WORK_PER_CALL, STEP_OVERHEAD = 20_000_000, 2_000
-PARALLEL_WORK = 2_000_000  # A job with less is done before a second thread has repaid its start.
+PARALLEL_WORK = 2_000_000  # A job with less work ends before a second thread repays its start.
 FEWEST_BFLOAT16_ROWS = 32  # in a step; fewer do not repay the bfloat16 copies of the weights
 
 
@@ -39,16 +39,16 @@ def _variant(job: Job, precision: str | None) -> Variant:
     allows_bfloat16 = precision == "bfloat16" and signature.dtype == np.float32
     if allows_bfloat16 and target.has_bfloat16 and job.max_rows >= FEWEST_BFLOAT16_ROWS:
         variant = Variant(signature, target, allows_bfloat16=True)
-        if lay_out(variant).rounds:
+        if lay_out(variant).uses_bfloat16:
             return variant
     return Variant(signature, target, shards_for(lay_out(Variant(signature, target)), job.max_rows))
 
 
 @lru_cache(CACHED_PROGRAMS)
-def _dealt_tiles(program: Program, rows: int, workers: int) -> tuple[list[int], NDArray[np.int64]]:
-    """Give each worker an unbroken run of each stage's tiles, which then stay in its cache.
+def _assign_tiles(program: Program, rows: int, workers: int) -> tuple[list[int], NDArray[np.int64]]:
+    """Give each worker a contiguous range of each stage's tiles, which then stay in its cache.
 
-    Return slots, and what each worker's table holds in them.
+    Return the slots for the ranges' bounds, and each worker's values for those slots.
     """
     slots, columns = [], []
     for stage in program.layout.plan.stages:
@@ -66,6 +66,8 @@ def _dealt_tiles(program: Program, rows: int, workers: int) -> tuple[list[int], 
 
 
 class CompiledRunner:
+    """A `Runner` that keeps the state in native buffers, and runs steps on a worker pool."""
+
     def __init__(self, job: Job, n_threads: int | None, precision: str | None) -> None:
         self._job = job
         self._program = program_for(_variant(job, precision))
@@ -105,7 +107,7 @@ class CompiledRunner:
     def _pool_of(self, workers: int) -> WorkerPool:
         if not self._pool or self._pool.size != workers or self._pool.has_lost_helpers():
             self._shut_down_pool()
-            slots, tiles = _dealt_tiles(self._program, self._most_rows, workers)
+            slots, tiles = _assign_tiles(self._program, self._most_rows, workers)
             self._tables[:workers, slots] = tiles
             self._pool = WorkerPool(self._code, self._code.address("run"), self._tables[:workers])
             self._set({"workers": workers, "pool": self._pool.address})
@@ -145,7 +147,7 @@ class CompiledRunner:
         steps, times = timetable(self._job.sequences, steps, self._heights[STEPS], node.timed)
         order, starts, counts, scalars = steps
         if self._program.needs_chains and order is not None:
-            indptr = self._job.data[0].indptr  # Only a row that is repeated could bring too many.
+            indptr = self._job.data[0].indptr  # Repeated rows could overflow the chains.
             ends = np.append(0, (indptr[order + 1] - indptr[order]).cumsum(dtype=np.int64))
             if (ends[starts + counts] - ends[starts]).max() > self._most_entries:
                 raise IndexError("The steps do not fit the job's data.")

@@ -18,7 +18,7 @@ from ann_accel.backends.cpu.values import FLAG, INT, INT32, POINTER, Pointer
 
 FEWEST_ROWS = 20_000  # Shorter orders would not repay the set-up.
 MOST_ROWS = 2**32  # NumPy takes 64-bit draws for longer ones.
-RUN_ROWS = 128  # whose partners are on their way from memory together
+RUN_ROWS = 128  # the number of swaps whose rows are prefetched together
 
 
 def _emit_shuffle(module: Module) -> None:
@@ -35,7 +35,7 @@ def _emit_shuffle(module: Module) -> None:
                 zeros = emit.call("llvm.ctlz.i64", [i, emit.value(1, FLAG)], INT)
                 mask = emit.value(-1).shift_unsigned(zeros)
                 drawn = emit.call(draw, [state], INT32).convert("zext", INT) & mask
-                (partners + (first - i)).store(drawn)  # One that is too large is drawn over.
+                (partners + (first - i)).store(drawn)  # A draw that is too large is overwritten.
                 (rows + drawn.at_most(i)).prefetch(write=True)
                 last.store(i - (drawn <= i).convert("zext", INT))
             with emit.loop(0, first - end) as turn:

@@ -1,20 +1,20 @@
-"""Products whose left operand is a batch of a wide CSR matrix, read where it lies."""
+"""Products whose left operand is a batch of a wide CSR matrix, which is read in place."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ann_accel.backends.compiled import Source
+from ann_accel.backends.compiled import DataFormat
 from ann_accel.backends.cpu.frame import Frame, Tile
 from ann_accel.backends.cpu.transfers import Entries
 from ann_accel.backends.cpu.values import INT, Index, Pointer, Value
 from ann_accel.plan.graph import Node
 
 LINK_WORDS = 3  # for each of a batch's entries: the next link, the entry's number, its batch row
-ENTRIES_AHEAD = 12  # whose weights are prefetched, since they lie all over memory
+ENTRIES_AHEAD = 12  # how far ahead to prefetch weights, which are scattered in memory
 
 
 class Chains(NamedTuple):
-    """A worker's own lists of the batch's entries, one for each block of the weights' rows."""
+    """A worker's linked lists of the batch's entries, one for each block of the weights' rows."""
 
     heads: Pointer
     links: Pointer  # Link 0 is unused, and ends a list.
@@ -25,7 +25,7 @@ class Chains(NamedTuple):
         return cls(heads, heads + frame.layout.blocks(node.shape))
 
 
-def emit_chains(frame: Frame, node: Node, source: Source) -> None:
+def emit_chains(frame: Frame, node: Node, source: DataFormat) -> None:
     """Emit the sorting of a batch's entries into the blocks of `node`, which is X.T @ b."""
     emit, layout = frame.emit, frame.layout
     entries = Entries(frame, node.args[0], source)
@@ -46,7 +46,7 @@ def _offsets(frame: Frame, node: Node) -> range:
     return range(0, frame.layout.columns(node.shape[1]).panel_width, frame.layout.lanes)
 
 
-def emit_sparse_product(frame: Frame, node: Node, source: Source, tile: Tile) -> None:
+def emit_sparse_product(frame: Frame, node: Node, source: DataFormat, tile: Tile) -> None:
     emit_part = _emit_rows if node.by_row else _emit_block
     emit_part(frame, node, Entries(frame, node.args[0], source), tile)
 

@@ -1,4 +1,4 @@
-"""How many threads work on a job. Results never depend on it, so it may follow the clock."""
+"""Chooses the number of threads for a job. Results never depend on it, so timings may decide."""
 
 import os
 from functools import cache
@@ -16,8 +16,8 @@ SHARD_ADVANTAGE, NARROW_ROWS = 1.6, 128
 
 WINDOW_SECONDS = 0.002  # the shortest time that is measured
 FIRST_TRIAL_SECONDS = 0.01
-TRIAL_SHARE = 0.005  # of the time that may be lost to trying a worse number of threads
-LONG_STEP_SECONDS = 0.002  # beside which waiting for other threads costs nothing
+TRIAL_SHARE = 0.005  # the share of time that may be lost to trying a worse number of threads
+LONG_STEP_SECONDS = 0.002  # In a step this long, waiting at barriers is negligible.
 CLEAR_GAIN = 1.05
 
 
@@ -28,18 +28,20 @@ def _cores(physical: bool) -> int:
 
 
 def most_threads(layout: Layout, rows: int, n_threads: int | None) -> int:
+    """Return the most threads that are both useful and allowed for steps of so many rows."""
     useful = layout.shards or layout.step_work(rows) // WORK_PER_THREAD
     return 1 if useful < 2 else min(useful, allowed_threads(n_threads))
 
 
 def allowed_threads(n_threads: int | None) -> int:
+    """Return `n_threads`, or else the process's limit, but never more than its cores."""
     limit = os.environ.get("OMP_NUM_THREADS", "")  # how joblib shares cores among its workers
     allowed = n_threads or (int(limit) if limit.isdecimal() else 0) or _cores(physical=True)
     return min(allowed, _cores(physical=False))
 
 
 def shards_for(layout: Layout, rows: int) -> int:
-    """Return how many shards to take the sums over a batch in, or 0 to take them whole.
+    """Return how many shards of a batch to sum separately, or 0 for no sharding.
 
     This changes the rounding, so it depends on the shapes and the machine, but not on n_threads.
     """
@@ -51,7 +53,7 @@ def shards_for(layout: Layout, rows: int) -> int:
 
 
 class ThreadTuner:
-    """Now and then tries half or twice as many threads, and keeps whichever is faster.
+    """Periodically tries half or twice as many threads, and keeps whichever is faster.
 
     Short steps run faster on fewer threads when the machine is busy or its cores are far apart.
     """

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from ann_accel.backends.compiled import Source
+from ann_accel.backends.compiled import DataFormat
 from ann_accel.backends.cpu import copies
 from ann_accel.backends.cpu.emit import Function
 from ann_accel.backends.cpu.frame import Frame, Tile
@@ -42,7 +42,7 @@ def _pieces(emit: Function, columns: Columns) -> Iterator[tuple[Index, int]]:
         yield columns.width - rest, rest
 
 
-def emit_gather(frame: Frame, node: Node, source: Source, tile: Tile) -> None:
+def emit_gather(frame: Frame, node: Node, source: DataFormat, tile: Tile) -> None:
     """Emit the copy of a tile's rows from a data array, in the job's dtype."""
     if source.index_dtypes:
         return _emit_sparse_gather(frame, node, source, tile)
@@ -76,7 +76,7 @@ def emit_gather(frame: Frame, node: Node, source: Source, tile: Tile) -> None:
     return None
 
 
-def _emit_squares(frame: Frame, node: Node, source: Source, tile: Tile) -> Index:
+def _emit_squares(frame: Frame, node: Node, source: DataFormat, tile: Tile) -> Index:
     """Emit the copy of consecutive rows of a column-major array. Return the columns done."""
     emit, layout, buffer = frame.emit, frame.layout, frame.layout.buffers[node]
     lanes, size = layout.lanes, layout.dtype.itemsize
@@ -105,7 +105,7 @@ def _emit_squares(frame: Frame, node: Node, source: Source, tile: Tile) -> Index
 class Entries:
     """Reads a CSR data array."""
 
-    def __init__(self, frame: Frame, node: Node, source: Source) -> None:
+    def __init__(self, frame: Frame, node: Node, source: DataFormat) -> None:
         self._frame, self._dtype = frame, source.dtype
         parts = zip(_CSR_PARTS, (source.dtype, *source.index_dtypes), strict=True)
         self._data, self._indptr, self._indices = (
@@ -124,7 +124,7 @@ class Entries:
         return converted((self._data + entry).load(), self._dtype, self._frame.real)
 
 
-def _emit_sparse_gather(frame: Frame, node: Node, source: Source, tile: Tile) -> None:
+def _emit_sparse_gather(frame: Frame, node: Node, source: DataFormat, tile: Tile) -> None:
     emit, buffer = frame.emit, frame.layout.buffers[node]
     entries = Entries(frame, node, source)
     view, columns = frame.view(buffer, tile.first_row), buffer.columns

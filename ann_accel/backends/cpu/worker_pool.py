@@ -29,7 +29,7 @@ _acquire_lock = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
 )
 _free_lock = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyThread_free_lock", ctypes.pythonapi))
 _LOCK_ADDRESSES = [
-    ctypes.cast(function, ctypes.c_void_p).value
+    ctypes.cast(function, ctypes.c_void_p).value or 0
     for function in (ctypes.pythonapi.PyThread_acquire_lock, ctypes.pythonapi.PyThread_release_lock)
 ]
 
@@ -66,7 +66,7 @@ def _emit_wait(emit: Function, target: Target, control: Pointer, worker: Value) 
                 emit.call("llvm.aarch64.isb", [emit.value(15, INT32)])
         (member + _ASLEEP).atomic("xchg", 1)
         with emit.when((control + _ARRIVALS).observe() >= goal):
-            # Whoever clears the flag owes the lock one release, unless it is the sleeper itself.
+            # If another worker has cleared the flag, it releases the lock, so wait for that.
             emit.return_if((member + _ASLEEP).atomic("xchg", 0).not_equal(0))
         emit.call((control + _ACQUIRE).load(), [_lock_of(member), emit.value(1, INT32)], INT32)
 
@@ -121,7 +121,7 @@ class WorkerPool:
         )
 
     def start(self) -> None:
-        if self.size == 1:  # It never waits.
+        if self.size == 1:  # A single worker never waits, so it needs no lock.
             return
         self._control[_ACQUIRE], self._control[_RELEASE] = _LOCK_ADDRESSES
         for worker in range(self.size):
@@ -137,7 +137,7 @@ class WorkerPool:
             self._helpers.append(helper)
 
     def has_lost_helpers(self) -> bool:
-        """Tell whether the process has forked since the start, which leaves the helpers behind."""
+        """Tell whether the process has forked since the start, which a helper cannot survive."""
         return bool(self._helpers) and not self._helpers[0].is_alive()
 
     def _help(self, worker: int) -> None:
