@@ -13,6 +13,7 @@ import warnings
 from unittest import mock
 
 import host_gpu
+import no_cache  # noqa: F401
 import numpy as np
 from sklearn.base import clone
 

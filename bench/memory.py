@@ -3,6 +3,7 @@
 import tracemalloc
 import warnings
 
+import no_cache  # noqa: F401
 import numpy as np
 import sklearn.neural_network
 

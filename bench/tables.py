@@ -12,6 +12,7 @@ import time
 import timeit
 import warnings
 
+import no_cache  # noqa: F401
 import numpy as np
 from sklearn.metrics import log_loss, root_mean_squared_error
 

@@ -2,6 +2,7 @@
 
 import time
 
+import no_cache  # noqa: F401
 import numpy as np
 
 SETTLE_SECONDS = 0.15  # The last contender's idle threads spin for a while before they sleep.

@@ -3,6 +3,7 @@
 from itertools import pairwise
 from typing import NamedTuple
 
+import no_cache  # noqa: F401
 import numpy as np
 
 RATE, ALPHA, MOMENTUM = 1e-3, 1e-4, 0.9  # scikit-learn's defaults, which every contender uses
