@@ -1,12 +1,18 @@
-"""What a kernel sees while it is emitted: its worker's table, the current step and its tile."""
+"""What a kernel sees while it is emitted: its worker's table, the current step and its tile.
+
+Compiled code holds no addresses. Each worker gets a table of 64-bit words, called slots, with the
+addresses and sizes that are only known at run time.
+"""
 
 from collections.abc import Hashable
+from itertools import product
 from typing import NamedTuple
 
 from ann_accel.backends.cpu.emit import Function
 from ann_accel.backends.cpu.layout import Buffer, Columns, Layout
 from ann_accel.backends.cpu.values import INT, INT32, POINTER, Index, Pointer, Type, Value, type_of
 from ann_accel.backends.sequences import PackedLayout
+from ann_accel.plan.graph import ROWS, STEPS
 
 # The slots that change with every native call. They come first, in this order.
 CALL_SLOTS = (
@@ -21,26 +27,36 @@ CALL_SLOTS = (
     "output",
     *PackedLayout._fields,
 )
+_JOB_SLOTS = ("worker", "workers", "pool", "steps_done", "chains")
+_DATA_SLOTS = ("data", "row", "column", "indptr", "indices")  # for each data array
+
+Slots = dict[Hashable, int]
 
 
-class Slots(dict[Hashable, int]):
-    """Positions in a worker's table of integers and addresses, handed out on first use."""
-
-    def __init__(self) -> None:
-        super().__init__((name, i) for i, name in enumerate(CALL_SLOTS))
-
-    def __missing__(self, key: Hashable) -> int:
-        return self.setdefault(key, len(self))
+def assign_slots(layout: Layout, n_data: int) -> Slots:
+    """Return the position of each slot in a worker's table."""
+    groups = [group for stage in layout.plan.stages for group in stage if group.shape]
+    keys = [
+        *CALL_SLOTS,
+        *_JOB_SLOTS,
+        *product(["height"], (ROWS, STEPS)),
+        *product(_DATA_SLOTS, range(n_data)),
+        *product(("first_tile", "last_tile"), groups),
+        *layout.all_buffers,
+    ]
+    return {key: position for position, key in enumerate(keys)}
 
 
 class Tile(NamedTuple):
+    """The rows and the panel of columns that a kernel is working on."""
+
     first_row: Index
     height: Index
-    panel: Value | int | None  # None: all of them
-    number: Index = 0  # among the group's tiles; for rows, that of their shard
+    panel: Value | int | None  # None stands for all panels
+    number: Index = 0  # the tile's index in its group, or for a tile of rows, its shard's index
     done: Index = 0  # the shard's rows before this tile
     ahead: Index = 0  # how far on in the row order this worker's next tile starts
-    # Within a sweep, the rows are the tile's sequences that reach this time, from this one on.
+    # In a loop over time, the rows are those of the tile's sequences that have this time step.
     time: Index | None = None
     first_sequence: Index = 0
 
@@ -51,7 +67,7 @@ class Tile(NamedTuple):
 
 
 class View(NamedTuple):
-    """A buffer, seen from a tile's first row."""
+    """A pointer to a tile's first row in a buffer, with the buffer's strides."""
 
     origin: Pointer
     row_stride: Index
@@ -67,6 +83,8 @@ class View(NamedTuple):
 
 
 class Frame:
+    """Emits reads of the slots. The table is the first argument of the function being emitted."""
+
     def __init__(self, emit: Function, layout: Layout, slots: Slots, step: Index) -> None:
         self.emit, self.layout, self.step, self._slots = emit, layout, step, slots
         self.real = type_of(layout.dtype)
@@ -82,10 +100,11 @@ class Frame:
         return Pointer(self.slot(key).to(POINTER).load(), element)
 
     def of_step(self, key: Hashable) -> Value:
+        """Return the current step's entry in an array with one integer for each step."""
         return (self.array(key, INT) + self.step).load()
 
     def data_row(self, position: Index) -> Value:
-        """Return the data's row at a place in the step's part of the row order, or past it."""
+        """Return the data's row at a position in the batch. Prefetches may pass the batch's end."""
         position = self.of_step("starts") + position
         index = self.emit.variable(position.at_most(self.integer("last_position")))
         with self.emit.when(self.integer("order").not_equal(0)):
@@ -93,7 +112,7 @@ class Frame:
         return index.load()
 
     def first_packed(self, time: Index) -> Value:
-        """Return the number of the step's time steps before this time."""
+        """Return the first row of this time step in a batch of packed sequences."""
         return (self.array("offsets", INT) + self.of_step("marks") + time).load()
 
     def column_numbers(self, first: Index) -> Value:
