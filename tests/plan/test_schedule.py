@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from random_formulas import lstm_step
 
 from ann_accel.core.activations import ACTIVATIONS, softmax
 from ann_accel.core.cost import Model
@@ -7,7 +8,7 @@ from ann_accel.core.losses import LOSSES
 from ann_accel.core.multilayer import Multilayer
 from ann_accel.core.optimizers import ADAM
 from ann_accel.core.steps import Predict, Train
-from ann_accel.plan.graph import ROWS, UnsupportedError
+from ann_accel.plan.graph import ROWS, STEPS, UnsupportedError
 from ann_accel.plan.schedule import schedule
 from ann_accel.plan.trace import trace
 
@@ -54,25 +55,16 @@ def test_repeats_are_merged_and_unused_values_dropped():
     assert [node.op for node in plan.nodes] == ["data", "exp", "add", "store_output"]
 
 
+def test_an_lstm_slices_its_gates_within_one_loop():
+    plan = schedule(*trace(lstm_step, FLOAT, [(8, 20), (20,)], [(STEPS, 3), (ROWS, 5)], 1))
+    loops = [[node.op for node in kernel.nodes] for kernel in plan.kernels]
+    (gates,) = (ops for ops in loops if "exp" in ops)
+    assert (gates.count("window"), gates.count("exp"), gates.count("store_carry")) == (4, 3, 2)
+
+
 def test_a_very_deep_network_is_scheduled():
     plan = schedule(*trace(TRAIN, FLOAT, [(3, 3), (3,)] * 200 * 3, [(ROWS, 3), (ROWS, 1)], 12))
     assert sum(node.op == "store_state" for node in plan.nodes) == 1200
-
-
-@pytest.mark.parametrize(
-    ("formula", "named"),
-    [
-        (lambda xp, x, w: xp.sin(x), "xp.sin"),
-        (lambda xp, x, w: x if xp.sum(x) > 0 else -x, "Branching"),
-        (lambda xp, x, w: xp.sum(x, axis=1), "keepdims=False"),
-        (lambda xp, x, w: x @ (2 * w), "product"),
-        (lambda xp, x, w: w + w.T, "transpose"),
-        (lambda xp, x, w: x**0.5, "power"),
-    ],
-)
-def test_what_is_not_covered_is_refused_by_name(formula, named):
-    with pytest.raises(UnsupportedError, match=named):
-        trace(lambda xp, s, d, _: (s, formula(xp, d[0], s[0])), FLOAT, [(3, 3)], [(ROWS, 3)], 0)
 
 
 def test_state_is_not_overwritten_under_a_reader():

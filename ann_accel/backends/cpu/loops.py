@@ -1,4 +1,4 @@
-"""Fused loops: elementwise operations and the reductions that ride along with them."""
+"""Fused loops: elementwise operations and the reductions that share their loop."""
 
 import math
 import operator
@@ -9,10 +9,10 @@ from typing import NamedTuple
 from ann_accel.backends.cpu import elementary
 from ann_accel.backends.cpu.frame import Frame, Tile
 from ann_accel.backends.cpu.values import DOUBLE, INT32, Index, Pointer, Value
-from ann_accel.plan.graph import COPIES, COUNTERS, MASKS, ROW_REDUCTIONS, Node
+from ann_accel.plan.graph import COPIES, COUNTERS, MASKS, ROW_REDUCTIONS, STEPS, Node
 from ann_accel.plan.schedule import Kernel
 
-# A body of up to this many operations is repeated across a panel, or the loop would cost more.
+# A body of up to this many operations is unrolled, since looping would cost more than the body.
 UNROLLED_OPERATIONS = 6
 
 
@@ -74,8 +74,12 @@ class Loop:
         if node.op == "scalar":
             row = self._frame.array("scalars", DOUBLE) + self._frame.step * self._n_scalars
             return (row + node.detail).load()
+        if node.op == "height":
+            rows = self._frame.of_step("totals" if node.detail == STEPS else "counts")
+            return rows.convert("sitofp", DOUBLE)
         if not node.args:
-            return self._emit.value(node.detail or 0, INT32 if node.op in COUNTERS else DOUBLE)
+            number = 0 if node.detail is None else node.detail
+            return self._emit.value(number, INT32 if node.op in COUNTERS else DOUBLE)
         return elementary.OPERATIONS[node.op](*map(self._scalar, node.args))
 
     def _spread(self, scalar: Value) -> Value:
@@ -106,9 +110,9 @@ class Loop:
         }
 
     def _positions(self, row: Index) -> Iterator[Position]:
-        """Open the loops over a row's vectors, and yield wherever a body belongs."""
+        """Emit the loops over a row's vectors, and yield at each place for the loop body."""
         emit, columns, only = self._emit, self._columns, self._tile.panel
-        light = not any(node.op in elementary.SERIES for node in self._nodes)
+        light = not any(node.op in elementary.COSTLY for node in self._nodes)
         with emit.loop(0, columns.panels if only is None else 1) as number:
             panel = number if only is None else only
             if columns.per_panel == 1 or (light and len(self._nodes) <= UNROLLED_OPERATIONS):
@@ -126,6 +130,8 @@ class Loop:
                 known[node] = self._total(node.args[0])
             elif node.op == "shard_total":
                 known[node] = self._shard_total(node.args[0], at)
+            elif node.op == "window":
+                known[node] = self._window(node, at)
             elif node.op in _REDUCTIONS:
                 reduction, total = _REDUCTIONS[node.op], accumulators[node]
                 term = self._without_padding(self._value(node.args[0], at, known), at, reduction)
@@ -165,6 +171,28 @@ class Loop:
             value = value.not_equal(0.0) if node.op in MASKS else value
         return known.setdefault(node, value)
 
+    def _window(self, node: Node, at: Position) -> Value:
+        """Load the two vectors that the wanted one straddles, or the nearest that exist."""
+        (source,), (down, across) = node.args, node.detail
+        value, view, row = self._emit.value, self._views[source], at.row
+        if not node.by_row and source.shape[0] > 1:
+            top = self._tile.first_row
+            row = value(top + row + down).at_least(0).at_most(source.shape[0] - 1) - top
+        columns, lanes = self._frame.layout.buffers[source].columns, self._lanes
+        shift = across % lanes
+
+        def load(distance: int) -> Value:
+            column = value(at.panel * self._columns.panel_width + at.offset + distance)
+            column = column.at_least(0) if distance < 0 else column
+            return view.cell(columns, row, column.at_most((columns.vectors - 1) * lanes)).load(
+                lanes
+            )
+
+        first = load(across - shift)
+        if not shift:
+            return first
+        return first.shuffle(range(shift, shift + lanes), load(across - shift + lanes))
+
     def _column_numbers(self, at: Position) -> Value:
         return self._frame.column_numbers(at.panel * self._columns.panel_width + at.offset)
 
@@ -173,15 +201,15 @@ class Loop:
             return term
         return term.where(self._column_numbers(at) < self._columns.width, reduction.neutral)
 
-    def _shard_total(self, pieces: Node, at: Position) -> Value:
+    def _shard_total(self, partial_sums: Node, at: Position) -> Value:
         layout = self._frame.layout
-        first = self._views[pieces].at(*at)
-        stride = layout.buffers[pieces].shard_stride
+        first = self._views[partial_sums].at(*at)
+        stride = layout.buffers[partial_sums].shard_stride
         terms = [(first + shard * stride).load(self._lanes) for shard in range(layout.shards)]
         return reduce(operator.add, terms)
 
-    def _total(self, pieces: Node) -> Value:
+    def _total(self, partial_sums: Node) -> Value:
         total = self._emit.variable(self._emit.value(0.0, self._frame.vector))
-        with self._emit.loop(0, self._frame.layout.buffers[pieces].height) as tile:
-            total.store(total.load() + self._views[pieces].at(tile).load(self._lanes))
-        return across_lanes(total.load(), SUM, pieces.shape[1])
+        with self._emit.loop(0, self._frame.layout.buffers[partial_sums].height) as tile:
+            total.store(total.load() + self._views[partial_sums].at(tile).load(self._lanes))
+        return across_lanes(total.load(), SUM, partial_sums.shape[1])

@@ -1,4 +1,4 @@
-"""A job's buffers: one allocation for most of them, and the state's way in and out."""
+"""Allocates a job's buffers, most of them in one arena, and copies the state in and out."""
 
 from collections import deque
 from collections.abc import Hashable
@@ -18,7 +18,7 @@ PAGE_BYTES = 4096
 OWN_BYTES = 16 << 20  # A larger buffer has its own allocation, which can be freed before the rest.
 SPARE_BYTES = 32 << 20
 
-# The last job's memory, if it was small. New pages would cost a short call more than its work.
+# The last job's memory is reused if it is small, since page faults would dominate a short call.
 _spare: deque[NDArray[np.uint8]] = deque(maxlen=1)
 
 
@@ -30,17 +30,17 @@ class _Place(NamedTuple):
 
 
 class _Arena(NamedTuple):
-    """In bytes. The shared buffers come first, and then each worker's private ones."""
+    """Byte offsets in one allocation: the shared buffers, and then each worker's private ones."""
 
     size: int
     state: list[_Place]
     slots: NDArray[np.int64]  # of all buffers, in a worker's table
     places: NDArray[np.int64]  # their offsets, for each worker
-    apart: dict[Hashable, Buffer]
+    apart: dict[Hashable, Buffer]  # the buffers that have an allocation of their own
 
 
 def allocate(size: int) -> NDArray[np.uint8]:
-    """Return bytes that start a page. No kernel lets what they hold at first reach a result."""
+    """Return uninitialised, page-aligned memory of at least this size."""
     with suppress(IndexError):
         spare = _spare.pop()
         if len(spare) >= size:
@@ -80,10 +80,9 @@ def _arena(program: Program, heights: tuple[tuple[int, int], ...], workers: int)
             offsets[buffer] = ends[buffer.private]
             ends[buffer.private] += (ceil_divide(size, LINE_BYTES) | 1) * LINE_BYTES
     shared, private = (ceil_divide(ends[kind], PAGE_BYTES) * PAGE_BYTES for kind in (False, True))
-    used = [buffer for buffer in offsets if buffer in program.slots]
-    bases = np.outer(shared + private * np.arange(workers), [buffer.private for buffer in used])
-    slots = np.array([program.slots[buffer] for buffer in used])
-    places = bases + [offsets[buffer] for buffer in used]
+    bases = np.outer(shared + private * np.arange(workers), [buffer.private for buffer in offsets])
+    slots = np.array([program.slots[buffer] for buffer in offsets])
+    places = bases + list(offsets.values())
     state = [program.layout.buffers[node] for node in program.layout.plan.state]
     return _Arena(
         shared + workers * private,
@@ -94,7 +93,7 @@ def _arena(program: Program, heights: tuple[tuple[int, int], ...], workers: int)
     )
 
 
-class Memory:
+class Buffers:
     """Allocates a program's buffers, and enters their addresses in the workers' tables."""
 
     def __init__(
@@ -108,11 +107,10 @@ class Memory:
         self._apart: dict[Any, NDArray[np.uint8]] = {}  # by the state's number, if it is state
         for key, buffer in arena.apart.items():
             self._apart[key] = allocate(buffer.size({}) * self._dtype.itemsize)
-            if buffer in program.slots:
-                tables[:, program.slots[buffer]] = self._apart[key].ctypes.data
+            tables[:, program.slots[buffer]] = self._apart[key].ctypes.data
 
     def parts(self, index: int, array: NDArray[Any]) -> list[tuple[NDArray[Any], NDArray[Any]]]:
-        """Pair views of a state's buffer with the views of a plain array that they stand for."""
+        """Return matching views of a state array's buffer and of `array`, to copy between."""
         memory, place = self._apart.get(index, self._bytes), self._places[index]
         matrix, dtype = array.reshape(place.shape), self._dtype
         return [
@@ -121,10 +119,11 @@ class Memory:
         ]
 
     def release(self) -> None:
-        """Give up the buffers, which no thread may use any more."""
+        """Free the buffers, or keep them for the next job. No thread may still be using them."""
         if len(self._bytes) <= SPARE_BYTES:
             _spare.append(self._bytes)
         del self._bytes, self._apart
 
     def free(self, index: int) -> None:
+        """Free one state array's buffer early, if it has an allocation of its own."""
         self._apart.pop(index, None)

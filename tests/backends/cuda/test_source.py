@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 from cuda_programs import compiled_by_nvrtc, program_for, training_job
+from random_formulas import lstm_case
 from random_jobs import random_case, random_sparse_case
 
 from ann_accel import Perceptron, TabularRegressor
@@ -31,10 +32,10 @@ def test_a_small_network_takes_two_launches_a_step():
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-def test_the_library_adds_the_bias_and_floors_a_large_layer(precision):
+def test_the_library_applies_the_bias_and_relu_of_a_large_layer(precision):
     calls = program_for(training_job(*WIDE), precision).layout.calls
     forward = [call for call in calls if call.product.detail == "ab"]
-    assert [(call.bias.shape, call.floors) for call in forward] == [((1, 1024), True)] * 2
+    assert [(call.bias.shape, call.relu) for call in forward] == [((1, 1024), True)] * 2
     assert {call.product.detail for call in calls} == {"ab", "abT", "aTb"}
 
 
@@ -65,7 +66,7 @@ def test_nvrtc_gives_float32_code_wide_accesses_and_no_doubles(architecture, siz
 
 CASES = [partial(random_case, seed) for seed in range(8)]
 CASES += [partial(random_case, seed, recurrent=True) for seed in range(4)]
-CASES += [partial(random_sparse_case, 0)]
+CASES += [partial(random_sparse_case, 0), partial(lstm_case, 5, 33, 9, "f")]
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
