@@ -9,24 +9,25 @@ from ann_accel.backends.compiled import Signature, plan_for
 from ann_accel.backends.cuda.launches import large_products
 from ann_accel.backends.cuda.program import Variant, generate
 from ann_accel.core.activations import ACTIVATIONS
-from ann_accel.core.cost import Model, Terms
 from ann_accel.core.losses import LOSSES
-from ann_accel.core.multilayer import Multilayer
+from ann_accel.core.objective import LossScalars, Objective
 from ann_accel.core.optimizers import ADAM
-from ann_accel.core.steps import Controls, Train
-from ann_accel.training.examples import Examples
+from ann_accel.core.sequential import multilayer
+from ann_accel.core.steps import Train, UpdateScalars
+from ann_accel.datasets.examples import Examples
+from ann_accel.training.executor import make_job
 
 ADAM_SETTINGS = 4
 
 
 def training_job(sizes, batch):
     """Return the job of a default float32 classifier with these layers. Its numbers are zeros."""
-    wiring = Multilayer(ACTIVATIONS["relu"])
-    state = [np.broadcast_to(np.float32(0), shape) for shape in wiring.shapes(sizes)] * 3
+    network = multilayer(tuple(sizes), ACTIVATIONS["relu"])
+    state = [np.broadcast_to(np.float32(0), shape) for shape in network.shapes] * 3
     examples = Examples(np.zeros((1, sizes[0]), np.float32), np.zeros((1, 1), np.uint8))
-    function = Train(Model(wiring, LOSSES["log_loss"], capped=True), ADAM)
-    n_scalars = len(Terms._fields) + len(Controls._fields) + ADAM_SETTINGS
-    return examples.job(function, state, n_scalars, batch)
+    function = Train(Objective(network, LOSSES["log_loss"], capped=True), ADAM)
+    n_scalars = len(LossScalars._fields) + len(UpdateScalars._fields) + ADAM_SETTINGS
+    return make_job(function, state, examples, n_scalars, batch)
 
 
 def program_for(job, precision=None):

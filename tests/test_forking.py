@@ -16,7 +16,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 from ann_accel import EpochCallback, MLPRegressor, forking
 from ann_accel.backends import blas
 from ann_accel.backends.cpu import runner, target, thread_tuner
-from ann_accel.estimators import progress
+from ann_accel.training import callbacks
 
 pytestmark = [
     pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork"),
@@ -69,7 +69,7 @@ LOCKS = {
     "compiler": target.LOCK,
     "llvmlite": ffi.lib._lock,
     "NumPy's generator": np.random.get_bit_generator().lock,
-    "progress bars": progress._tqdm().get_lock(),
+    "progress bars": callbacks._tqdm().get_lock(),
     "imports": forking.IMPORT_LOCK,
 }
 

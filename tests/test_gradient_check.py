@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from ann_accel import MLPClassifier, MLPRegressor, Network, check_gradients
-from ann_accel.core import multilayer
 from ann_accel.core.activations import ACTIVATIONS
+from ann_accel.core.layers import Dense
 from ann_accel.core.losses import LOSSES
 
 random = np.random.default_rng(0)
@@ -31,15 +31,15 @@ def test_a_wrong_slope_is_caught(execution, monkeypatch):
 
 
 def test_the_worst_layer_is_named(monkeypatch):
-    right = multilayer.dense_gradient
+    right = Dense.gradient
 
-    def wrong_in_the_middle(xp, layer, inputs, delta, decay):
-        return right(xp, layer, inputs, delta, 0.0 if layer.weights.shape == (5, 4) else decay)
+    def wrong_in_the_middle(layer, xp, p, cache, dy):
+        return right(layer, xp, p, cache, 2 * dy if (layer.fan_in, layer.fan_out) == (5, 4) else dy)
 
-    monkeypatch.setattr(multilayer, "dense_gradient", wrong_in_the_middle)
     net = Network([3, 5, 4, 3], random_state=0)
     assert check_gradients(net, X, Y).relative_error < 1e-8
-    assert "worst is layer 1" in str(check_gradients(net, X, Y, alpha=1.0))
+    monkeypatch.setattr(Dense, "gradient", wrong_in_the_middle)
+    assert "worst is layer 1" in str(check_gradients(net, X, Y))
 
 
 @pytest.mark.parametrize(("distance", "skipped"), [(0.0, 1), (3e-6, 0)])

@@ -13,7 +13,7 @@ DEADLOCK_SECONDS = 120
 ON_DAEMON_THREADS = """
 import os, threading, time, numpy as np, ann_accel
 from ann_accel.backends.cpu.thread_tuner import allowed_threads
-from ann_accel.training.descent import Descent
+from ann_accel.training.trainer import Trainer
 
 X = np.random.default_rng(0).normal(size=(200, 4))
 options = {"hidden_layer_sizes": [4], "n_ensemble": 2, "n_threads": 2, "max_iter": 10**9}
@@ -22,14 +22,14 @@ models = [
     ann_accel.MLPRegressor(n_iter_no_change=np.inf, jit=True, **options),
     ann_accel.TabularRegressor(jit=False, **options),
 ]
-training, shuffle = set(), Descent.shuffle
+training, start_epoch = set(), Trainer.start_epoch
 
-def noting(descent):
-    if descent._settings.max_epochs == 10**9:
-        training.add(descent)
-    shuffle(descent)
+def noting(trainer):
+    if trainer._config.max_iter == 10**9:
+        training.add(trainer)
+    start_epoch(trainer)
 
-Descent.shuffle = noting
+Trainer.start_epoch = noting
 threading.excepthook = lambda _: os._exit(1)
 for model in models:
     threading.Thread(target=model.fit, args=(X, X[:, 0]), daemon=True).start()

@@ -182,7 +182,9 @@ class NetworkEstimator(CallbackSupportMixin, NetworkParameters, metaclass=ABCMet
             having = {f"having {name}": value is not None for name, value in given}
             group.check_equal(kind | self._settings_text(_OWN_TO_A_RANK) | having)
             if not is_new:
-                own = {name: each for name, each in self.__dict__.items() if is_fitted_attribute(name)}
+                own = {
+                    name: each for name, each in self.__dict__.items() if is_fitted_attribute(name)
+                }
                 return self._copy(group.broadcast(own))
         return self._copy(without=attributes.LEARNED if is_new else ())
 
@@ -343,7 +345,9 @@ class NetworkEstimator(CallbackSupportMixin, NetworkParameters, metaclass=ABCMet
         """Return `finish` of the members' mean output for X. With `log`, it is a logarithm."""
         backend = self._backend(X)
         predict = Predictor([each._fitted_network() for each in self._members()], backend).predict
-        return self._reader(backend).map(X, lambda inputs, on_gpu: finish(predict(readout, inputs, on_gpu, log)))
+        return self._reader(backend).map(
+            X, lambda inputs, on_gpu: finish(predict(readout, inputs, on_gpu, log))
+        )
 
     def _comparisons(self, X: Any, y: Any, sample_weight: Any) -> Iterator[Data]:
         self._check_fitted()

@@ -33,7 +33,7 @@ class NamesFrom(StrOptions):
     """Accepts the names that a function lists at the time of the check, as from a table."""
 
     def __init__(self, names: Callable[[], Iterable[str]]) -> None:
-        self.type, self.deprecated, self._names = str, set[str](), names
+        self.type, self.deprecated, self.hidden, self._names = str, set[str](), False, names
 
     @property
     def options(self) -> set[str]:

@@ -12,7 +12,7 @@ from ann_accel.core.perceptron import Learn, Rates, Units
 
 def trained(backend, job, wide, narrow, rows, scalars):
     library = backend.library
-    with backend.per_sample_loader()(job) as runner:
+    with backend.per_sample_loader(backend.may_compile)(job) as runner:
         runner.write(library.upload(wide), library.upload(narrow))
         runner.run(rows, scalars)
         return library.fetch(runner.read())

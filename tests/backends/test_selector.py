@@ -52,7 +52,7 @@ def test_without_a_gpu_cuda_says_what_is_missing(monkeypatch, cupy, message):
 def test_auto_takes_a_usable_gpu_and_compiles_for_it(gpu):
     assert backends.available_backends() == ("cpu", "cuda")
     assert backends.select("auto").name == "cuda"
-    assert backends.select("auto").compiles(would_pay=True)
+    assert backends.select("auto").may_compile
 
 
 def test_an_old_or_absent_card_is_refused(card, gpu, monkeypatch):
@@ -75,7 +75,7 @@ def test_an_unknown_backend_is_named():
 
 def test_without_llvmlite_auto_runs_eagerly(monkeypatch):
     monkeypatch.setattr(backends, "_has_compiler", lambda: False)
-    assert not backends.select("cpu").compiles(would_pay=True)
+    assert not backends.select("cpu").may_compile
     with pytest.raises(BackendUnavailableError, match="llvmlite"):
         backends.select("cpu", jit=True)
 

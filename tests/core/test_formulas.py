@@ -131,6 +131,6 @@ def test_one_update_by_hand(call, optimizer, moments, settings, expected):
 
 
 def test_adams_first_step_has_the_size_of_the_rate():
-    rate = optimizers.adam_rate(0.01, 0.9, 0.999, 1)
+    rate = optimizers.adam_rate(0.01, 1, 0.9, 0.999, 0)
     w, *_ = optimizers.adam(np, np.zeros(2), np.array([5.0, -1e-3]), [0, 0], rate, 0.9, 0.999, 0)
     assert_allclose(w, [-0.01, 0.01])

@@ -7,17 +7,17 @@ from numpy.testing import assert_allclose
 from ann_accel.backends import eager
 from ann_accel.backends.interface import Job, Steps
 from ann_accel.core.activations import ACTIVATIONS, softmax
-from ann_accel.core.cost import Model, Terms
 from ann_accel.core.losses import LOSSES
-from ann_accel.core.multilayer import Multilayer
+from ann_accel.core.objective import LossScalars, Objective
 from ann_accel.core.optimizers import ADAM, NESTEROV, SGD
-from ann_accel.core.steps import Accumulate, Controls, Predict, Train, TrainInParts
+from ann_accel.core.sequential import multilayer
+from ann_accel.core.steps import Accumulate, Predict, Train, TrainOnMicrobatch, UpdateScalars
 
 random = np.random.default_rng(0)
 PARAMETERS = [random.normal(size=shape) for shape in [(4, 5), (5,), (5, 3), (3,)]]
 ZEROS = [np.zeros_like(array) for array in PARAMETERS]
 X, LABELS = random.normal(size=(12, 4)), random.integers(3, size=(12, 1))
-MODEL = Model(Multilayer(ACTIVATIONS["tanh"]), LOSSES["log_loss"])
+MODEL = Objective(multilayer((4, 5, 3), ACTIVATIONS["tanh"]), LOSSES["log_loss"])
 
 
 def run(library, function, state, data, *steps):
@@ -40,7 +40,7 @@ def assert_all_close(actual, expected):
 
 def test_prediction_joins_its_chunks(library):
     w1, b1, w2, b2 = PARAMETERS
-    function = Predict(MODEL.wiring, softmax)
+    function = Predict(MODEL.network, softmax)
     outputs, _ = run(library, function, PARAMETERS, [X], (0, 5, []), (5, 7, []))
     powers = np.exp(np.tanh(X @ w1 + b1) @ w2 + b2)
     assert_allclose(outputs, powers / powers.sum(axis=1, keepdims=True))
@@ -93,10 +93,13 @@ def test_the_cap_limits_the_cost_but_not_the_gradient(library):
     [(SGD, [0.1, 0.9]), (NESTEROV, [0.1, 0.9]), (ADAM, [0.1, 0.9, 0.99, 1e-8])],
 )
 def test_a_batch_in_parts_equals_the_whole_batch(library, optimizer, settings):
-    state, data = PARAMETERS + ZEROS * optimizer.n_moments, [X, LABELS]
-    whole = [(0, 12, [*Terms(1 / 12, 0.01), *Controls(), *settings])] * 3
-    parts = [(0, 5, [*Terms(1 / 12), *Controls(last=0), *settings]), (5, 7, whole[0][2])] * 3
+    state, data = PARAMETERS + ZEROS * len(optimizer.moments), [X, LABELS]
+    whole = [(0, 12, [*LossScalars(1 / 12, 0.01), *UpdateScalars(), *settings])] * 3
+    parts = [
+        (0, 5, [*LossScalars(1 / 12), *UpdateScalars(is_last=0), *settings]),
+        (5, 7, whole[0][2]),
+    ] * 3
     costs, expected = run(library, Train(MODEL, optimizer), state, data, *whole)
-    pieces, actual = run(library, TrainInParts(MODEL, optimizer), state + ZEROS, data, *parts)
+    pieces, actual = run(library, TrainOnMicrobatch(MODEL, optimizer), state + ZEROS, data, *parts)
     assert costs[-1] < costs[0]
     assert_all_close([pieces.reshape(3, 2).sum(axis=1), *actual], [costs, *expected, *ZEROS])

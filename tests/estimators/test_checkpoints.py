@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_equal
 
-from ann_accel import EpochCallback, MLPRegressor, RNNRegressor, files, storage
-from ann_accel.estimators import supplies
-from ann_accel.training import batches, descent
+from ann_accel import EpochCallback, MLPRegressor, RNNRegressor, files
+from ann_accel.datasets import dataset
+from ann_accel.io import storage
+from ann_accel.training import batches, trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -69,9 +70,9 @@ def test_a_resumed_fit_has_the_bits_of_an_unbroken_one(execution, tmp_path, opti
 @pytest.mark.parametrize("epoch", [3, 6])
 def test_the_switch_to_compiled_code_falls_in_the_same_epoch(tmp_path, monkeypatch, loads, epoch):
     monkeypatch.setattr(
-        descent, "TRAINING", descent.TRAINING._replace(compiling=0.002, compiling_matrix=0)
+        trainer, "TRAINING", trainer.TRAINING._replace(compiling=0.002, compiling_matrix=0)
     )
-    monkeypatch.setattr(descent, "epochs_to_come", lambda losses, *_: 10**6 * (len(losses) == 3))
+    monkeypatch.setattr(trainer, "epochs_to_come", lambda losses, *_: 10**6 * (len(losses) == 3))
     expected, _ = resumed(MLPRegressor(**TINY | {"max_iter": 9}), X, Y)
     assert [load.compiled for load in loads] == [False, True]
     crashed(MLPRegressor(**TINY | {"max_iter": 9}), epoch, X, Y, checkpoint=tmp_path / "fit")
@@ -160,7 +161,7 @@ def test_another_fits_checkpoint_is_refused_and_kept(tmp_path, options, data, me
 
 def test_other_files_and_impossible_paths_are_refused_at_once(tmp_path):
     (notes := tmp_path / "notes").write_text("precious")
-    with pytest.raises(ValueError, match="no ann_accel checkpoint"):
+    with pytest.raises(ValueError, match="not an ann_accel checkpoint"):
         MLPRegressor().fit(X, Y, checkpoint=notes)
     assert notes.read_text() == "precious"
     with pytest.raises(OSError, match="folder"):
@@ -220,8 +221,8 @@ def test_every_format_version_resumes(tmp_path, version):
 
 
 def test_an_ensemble_hashes_its_data_once(tmp_path, monkeypatch):
-    hashed, add = [], supplies.add_to_digest
-    monkeypatch.setattr(supplies, "add_to_digest", lambda *a: hashed.append(a) or add(*a))
+    hashed, add = [], dataset.add_to_digest
+    monkeypatch.setattr(dataset, "add_to_digest", lambda *a: hashed.append(a) or add(*a))
     first = MLPRegressor(**TINY, n_ensemble=3, n_threads=2).fit(X, Y, checkpoint=tmp_path / "fit")
     assert len(hashed) == 1
     again = MLPRegressor(**TINY, n_ensemble=3, n_threads=1).fit(X, Y, checkpoint=tmp_path / "fit")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from ann_accel.estimators import history
+from ann_accel.estimators import attributes
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -60,7 +60,7 @@ def test_a_copy_trains_on_like_the_original_and_apart_from_it(
 
 
 def test_endless_partial_fits_keep_a_bounded_history(regressor, toy, monkeypatch):
-    monkeypatch.setattr(history, "PARTIAL_FIT_HISTORY", 20)
+    monkeypatch.setattr(attributes, "PARTIAL_FIT_HISTORY", 20)
     model, losses, sizes = regressor(batch_size="auto"), [], []
     for row in range(300):
         losses.append(model.partial_fit(toy.X[[row % 60]], toy.y[[row % 60]]).loss_)

@@ -10,8 +10,8 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.class_weight import compute_sample_weight
 
 from ann_accel import MLPClassifier, MLPRegressor, check_gradients
-from ann_accel.core.dropout import Dropout
-from ann_accel.training import batches, sizing
+from ann_accel.core.dropout import DropoutMasks
+from ann_accel.training import batches, step_sizes
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -44,7 +44,7 @@ def test_class_and_sample_weights_multiply(classifier, toy, distance):
         ({"dropout": 1.0}, "dropout"),
         ({"dropout": 0.1, "solver": "lbfgs"}, "dropout needs"),
         ({"weight_decay": 0.1, "solver": "lbfgs"}, "weight_decay needs"),
-        ({"weight_decay": 1e3}, "no weight lasts"),
+        ({"weight_decay": 1e3}, "wipe out the weights"),
         ({"max_time": 0}, "max_time"),
         ({"scoring": "nonsense"}, "scoring"),
         ({"missing": "zero"}, "missing"),
@@ -66,7 +66,7 @@ def test_class_weights_that_cannot_be_known_are_refused(toy):
 def test_masks_are_fair_and_independent(library):
     like = library.upload(np.zeros((2000, 1)))
     a, *others = (
-        library.download(Dropout(0.25, first).mask(library.xp, like, layer, 64))
+        library.download(DropoutMasks(0.25, first).mask(library.xp, like, layer, 64))
         for first, layer in [(7.0, 0), (7.0, 1), (2.0**32 - 5, 0)]
     )
     assert set(a.flat) == {0, 4 / 3}
@@ -88,8 +88,10 @@ def test_dropout_is_the_same_everywhere_and_only_in_training(
     )
     assert check_gradients(ours, toy.X, toy.labels).relative_error < 1e-8
     assert_array_equal(ours.predict_proba(toy.X), ours.set_params(dropout=0).predict_proba(toy.X))
-    monkeypatch.setattr(sizing, "FEWEST_STEP_ROWS", 5)
-    monkeypatch.setattr(sizing, "LIMITS", dict.fromkeys(sizing.LIMITS, sizing.Limits(1, 1, 1)))
+    monkeypatch.setattr(step_sizes, "FEWEST_STEP_ROWS", 5)
+    monkeypatch.setattr(
+        step_sizes, "LIMITS", dict.fromkeys(step_sizes.LIMITS, step_sizes.Limits(1, 1, 1))
+    )
     assert distance(ours, classifier(**options).fit(toy.X, toy.labels)) < 1e-12  # in parts
 
 

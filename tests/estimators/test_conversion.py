@@ -10,7 +10,7 @@ from sklearn import neural_network
 from sklearn.exceptions import NotFittedError
 
 from ann_accel import MLPClassifier, MLPRegressor
-from ann_accel.estimators import conversion
+from ann_accel.estimators import multilayer
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -100,7 +100,7 @@ def test_a_parameter_that_scikit_learn_adds_may_stay_at_its_default(
     released = kind._theirs()
     names = [*released._get_param_names(), name]
     later = type("Later", (released,), {name: default, "_get_param_names": lambda _: names})
-    monkeypatch.setattr(conversion, released.__name__, later)
+    monkeypatch.setattr(multilayer, released.__name__, later)
     theirs = later(**TINY).fit(toy.X, toy.labels)
     ours = kind.from_sklearn(theirs)
     assert_same_predictions(ours, theirs, toy.X)

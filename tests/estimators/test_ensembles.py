@@ -14,8 +14,8 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 import ann_accel
 from ann_accel import EpochCallback, MLPClassifier, MLPRegressor, RNNRegressor, check_gradients
 from ann_accel.data import memory
-from ann_accel.training import members
-from ann_accel.training.descent import Descent
+from ann_accel.training import ensemble
+from ann_accel.training.trainer import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -98,7 +98,7 @@ def test_what_needs_one_network_points_to_the_members(toy):
 def test_one_failure_ends_all_members_and_changes_nothing(toy, monkeypatch, error):
     model, epoch, calls = (
         MLPRegressor(n_ensemble=5, max_iter=1).fit(toy.X, toy.y),
-        Descent._epoch,
+        Trainer._epoch_loss,
         [],
     )
 
@@ -109,7 +109,7 @@ def test_one_failure_ends_all_members_and_changes_nothing(toy, monkeypatch, erro
         return epoch(descent)
 
     before = pickle.dumps(model.set_params(max_iter=10**9, n_iter_no_change=np.inf))
-    monkeypatch.setattr(Descent, "_epoch", fail_once)
+    monkeypatch.setattr(Trainer, "_epoch_loss", fail_once)
     with pytest.raises(error):
         model.fit(toy.X, toy.y)
     assert pickle.dumps(model) == before
@@ -118,8 +118,8 @@ def test_one_failure_ends_all_members_and_changes_nothing(toy, monkeypatch, erro
 
 def test_every_member_gets_an_even_share_of_max_time(toy, monkeypatch):
     """The clock here advances by one second in each epoch."""
-    epochs, epoch = [], Descent._epoch
-    monkeypatch.setattr(Descent, "_epoch", lambda descent: epochs.append(0) or epoch(descent))
+    epochs, epoch = [], Trainer._epoch_loss
+    monkeypatch.setattr(Trainer, "_epoch_loss", lambda descent: epochs.append(0) or epoch(descent))
     monkeypatch.setattr(time, "monotonic", lambda: float(len(epochs)))
     model = MLPRegressor(n_ensemble=4, n_iter_no_change=np.inf, max_time=20, n_threads=1)
     with pytest.warns(ConvergenceWarning, match="max_time"):
@@ -188,7 +188,7 @@ def test_members_that_cannot_all_fit_in_memory_are_refused(toy, monkeypatch, kin
 
 def test_only_the_members_in_training_count_with_all_their_copies(toy, monkeypatch):
     member_bytes = 8 * (4 * 1000 + 1001)
-    monkeypatch.setattr(members, "SURELY_FITS_BYTES", 0)
+    monkeypatch.setattr(ensemble, "SURELY_FITS_BYTES", 0)
     monkeypatch.setattr(memory, "usable", lambda: 40 * member_bytes)
     model = MLPRegressor(hidden_layer_sizes=1000, max_iter=1, n_threads=1, n_ensemble=10)
     assert len(model.fit(toy.X, toy.y).estimators_) == 10

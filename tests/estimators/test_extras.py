@@ -13,7 +13,7 @@ from sklearn import neural_network
 from ann_accel import MLPClassifier, MLPRegressor
 from ann_accel.backends.cpu.worker_pool import WorkerPool
 from ann_accel.backends.eager import EagerRunner
-from ann_accel.training import sizing
+from ann_accel.training import executor
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -139,5 +139,5 @@ def test_a_tiny_prediction_needs_no_runner_and_has_the_same_bits(toy, loads):
     loads.clear()
     direct = model.predict(toy.X)
     assert loads == []
-    with mock.patch.object(sizing, "TRIFLING_MULTIPLY_ADDS", 0):
+    with mock.patch.object(executor, "TINY_MULTIPLY_ADDS", 0):
         assert ((model.predict(toy.X) == direct).all(), len(loads)) == (True, 1)

@@ -10,13 +10,13 @@ import threading
 
 import numpy as np
 import pytest
-from ann_accel.training.descent import Descent
 from numpy.testing import assert_array_equal
 from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV
 
 from ann_accel import BackendUnavailableError, MLPClassifier, backends
 from ann_accel.backends.cuda import device
+from ann_accel.training.trainer import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -86,13 +86,16 @@ def test_a_diverging_lbfgs_refit_changes_nothing(regressor, toy):
 
 @pytest.mark.parametrize("warm_start", [False, True])
 def test_running_out_of_memory_changes_nothing(classifier, toy, monkeypatch, warm_start):
-    model, real_epoch = classifier(warm_start=warm_start).fit(toy.X, toy.labels), Descent._epoch
+    model, real_epoch = (
+        classifier(warm_start=warm_start).fit(toy.X, toy.labels),
+        Trainer._epoch_loss,
+    )
 
     def epoch_then_fail(*arguments):
         real_epoch(*arguments)
         raise MemoryError
 
-    monkeypatch.setattr(Descent, "_epoch", epoch_then_fail)
+    monkeypatch.setattr(Trainer, "_epoch_loss", epoch_then_fail)
     with unchanged(model), pytest.raises(MemoryError):
         model.fit(toy.X, toy.labels if warm_start else toy.labels + 10)
 

@@ -15,8 +15,7 @@ from ranks_job import CREEPING, EQUAL, FULL, LABELS, RARE, VALIDATED, X, Y
 from sklearn.base import clone
 
 from ann_accel import MLPRegressor
-from ann_accel.backends import select
-from ann_accel.training import ranks
+from ann_accel.training import distributed
 
 MPIEXEC = Path(sysconfig.get_path("scripts"), "mpiexec")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -85,7 +84,7 @@ def test_validation_covers_all_shards(model, distance, case):
 
 def test_the_batch_size_is_that_of_all_ranks_together(model):
     alone = MLPRegressor(**FULL | {"batch_size": 16}).fit(X, Y)
-    assert model("batches")._continuation.memory.updates == alone._continuation.memory.updates
+    assert model("batches")._resume.optimizer.updates == alone._resume.optimizer.updates
     assert_allclose(model("batches").loss_curve_, alone.loss_curve_, rtol=0.01)
     assert np.isfinite([model("unseeded").loss_, model("tiny batches").loss_]).all()
 
@@ -124,11 +123,11 @@ def test_an_error_on_one_rank_ends_all(results, case, words):
 
 
 def test_neighbours_share_out_cards_and_cores(card, monkeypatch):
-    monkeypatch.setattr(ranks.joblib, "cpu_count", lambda **_: 12)
-    second = object.__new__(ranks._Communicator)
-    second.rank, second.gather = 2, lambda place: [place, ("elsewhere", None), place, place]
-    assert second.share(select("cpu"), "cpu").n_threads == 4
-    with second.share(select("cuda"), "cuda").library.scope():
+    monkeypatch.setattr(distributed.joblib, "cpu_count", lambda **_: 12)
+    second = object.__new__(distributed.MPIGroup)
+    second.rank, second.all_gather = 2, lambda place: [place, ("elsewhere", None), place, place]
+    assert distributed.rank_backend(second, "cpu", "auto", None, None).n_threads == 4
+    with distributed.rank_backend(second, "cuda", "auto", None, None).library.scope():
         assert card.current == 1
 
 

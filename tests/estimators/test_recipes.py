@@ -13,7 +13,8 @@ from sklearn.preprocessing import scale
 from ann_accel import EpochCallback, MLPClassifier, MLPRegressor
 from ann_accel.core.steps import Train
 from ann_accel.data.targets import as_target_array
-from ann_accel.training import descent, lbfgs, order, passes
+from ann_accel.datasets import sampler
+from ann_accel.training import gradient, lbfgs, trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -63,8 +64,10 @@ def test_shuffling_can_be_turned_off_between_calls(regressor, toy):
 
 def test_pickling_between_partial_fits_draws_nothing_again(monkeypatch, regressor, toy):
     model = regressor().partial_fit(toy.X, toy.y).partial_fit(toy.X, toy.y)
-    shuffles, shuffle = [], order.RowOrder.shuffle
-    monkeypatch.setattr(order.RowOrder, "shuffle", lambda *given: shuffles.append(shuffle(*given)))
+    shuffles, shuffle = [], sampler.RowOrder.shuffle
+    monkeypatch.setattr(
+        sampler.RowOrder, "shuffle", lambda *given: shuffles.append(shuffle(*given))
+    )
     model = pickle.loads(pickle.dumps(model)).partial_fit(toy.X, toy.y)
     assert (model.t_, len(shuffles)) == (180, 1)
 
@@ -87,13 +90,13 @@ def test_a_callback_sees_the_models_of_shorter_lbfgs_fits(regressor, toy, distan
 
 @pytest.mark.parametrize("solver", ["adam", "lbfgs"])
 def test_an_interrupt_before_the_first_step_changes_nothing(monkeypatch, regressor, toy, solver):
-    def interrupt(*arguments):
+    def interrupt(*arguments, **options):
         raise KeyboardInterrupt
 
     model = regressor(solver=solver).fit(toy.X, toy.y)
     before = pickle.dumps(model)
-    for module in (descent, passes):
-        monkeypatch.setattr(module, "size_job", interrupt)
+    for module in (trainer, gradient):
+        monkeypatch.setattr(module, "Executor", interrupt)
     with pytest.raises(KeyboardInterrupt):
         model.fit(toy.X, -toy.y)
     assert pickle.dumps(model) == before
@@ -110,10 +113,10 @@ def test_a_fit_that_goes_on_is_compiled_midway(
     monkeypatch, digits, distance, loads, early_stopping
 ):
     monkeypatch.setattr(
-        descent, "TRAINING", descent.TRAINING._replace(compiling=0.02, compiling_matrix=0)
+        trainer, "TRAINING", trainer.TRAINING._replace(compiling=0.02, compiling_matrix=0)
     )
     monkeypatch.setattr(
-        descent, "epochs_to_come", lambda losses, *_: 10**6 if len(losses) == 3 else 1
+        trainer, "epochs_to_come", lambda losses, *_: 10**6 if len(losses) == 3 else 1
     )
     auto, eager = (
         MLPClassifier(max_iter=30, random_state=0, jit=jit, early_stopping=early_stopping).fit(
@@ -133,7 +136,7 @@ def test_a_fit_that_goes_on_is_compiled_midway(
 def test_lbfgs_is_compiled_once_it_has_gone_on(monkeypatch, digits, distance, loads):
     monkeypatch.setattr(lbfgs, "LIKELY_ITERATIONS", 1)
     monkeypatch.setattr(
-        passes, "TRAINING", passes.TRAINING._replace(compiling=0.005, compiling_matrix=0)
+        gradient, "TRAINING", gradient.TRAINING._replace(compiling=0.005, compiling_matrix=0)
     )
     auto, eager = (
         MLPClassifier(solver="lbfgs", max_iter=10, random_state=0, jit=jit).fit(*digits)

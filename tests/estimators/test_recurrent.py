@@ -11,7 +11,7 @@ from sklearn.model_selection import GridSearchCV
 
 from ann_accel import RNNClassifier, RNNRegressor, check_gradients
 from ann_accel.backends.sequences import Packed
-from ann_accel.training import sizing
+from ann_accel.training import step_sizes
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -113,8 +113,10 @@ def test_the_loss_is_a_mean_over_real_steps(execution):
 
 def test_long_batches_go_in_parts(execution, monkeypatch, loads):
     whole = RNNRegressor(**TINY, **execution).fit(X, SUMS)
-    monkeypatch.setattr(sizing, "FEWEST_STEP_ROWS", 15)
-    monkeypatch.setattr(sizing, "LIMITS", dict.fromkeys(sizing.LIMITS, sizing.Limits(10**9, 1, 99)))
+    monkeypatch.setattr(step_sizes, "FEWEST_STEP_ROWS", 15)
+    monkeypatch.setattr(
+        step_sizes, "LIMITS", dict.fromkeys(step_sizes.LIMITS, step_sizes.Limits(10**9, 1, 99))
+    )
     assert_allclose(flat(RNNRegressor(**TINY, **execution).fit(X, SUMS)), flat(whole), atol=1e-12)
     assert loads[-1].job.max_rows == 2
 

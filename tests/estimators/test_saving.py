@@ -11,7 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 from sklearn.exceptions import NotFittedError
 
 import ann_accel
-from ann_accel import MLPClassifier, MLPRegressor, Perceptron, RNNClassifier, RNNRegressor, storage
+from ann_accel import MLPClassifier, MLPRegressor, Perceptron, RNNClassifier, RNNRegressor
+from ann_accel.io import storage
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -142,9 +143,9 @@ def test_damage_anywhere_is_refused(saved):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda p: p.write_bytes(pickle.dumps(MLPRegressor())), "no ann_accel model"),
+        (lambda p: p.write_bytes(pickle.dumps(MLPRegressor())), "not an ann_accel model"),
         (lambda p: safetensors.numpy.save_file({"w": X}, p), "safetensors file, but no"),
-        (lambda p: rewrite(p, version=lambda _: "2"), "newer.*Upgrade"),
+        (lambda p: rewrite(p, version=lambda _: str(storage.VERSION + 1)), "newer.*Upgrade"),
         (lambda p: rewrite(p, kind=lambda _: "checkpoint"), "holds a checkpoint"),
         (lambda p: rewrite(p, content=lambda c: c.replace("MLPRegressor", "Path")), "Path"),
         (lambda p: rewrite(p, content=lambda c: c.replace('"t_"', '"predict"')), "predict"),

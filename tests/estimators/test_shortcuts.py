@@ -9,8 +9,8 @@ import scipy.sparse
 from sklearn.metrics import accuracy_score
 
 from ann_accel import EpochCallback, MLPClassifier, MLPRegressor, Perceptron
-from ann_accel.core.steps import Guarded
-from ann_accel.training import examples, payoff
+from ann_accel.core.steps import CheckFinite
+from ann_accel.datasets import examples
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 X = np.random.default_rng(0).normal(size=(700, 19))
@@ -42,22 +42,14 @@ def test_a_late_check_names_the_same_cell(model, jit, order, value, word):
 
 def test_a_late_check_changes_no_answer(model, monkeypatch, loads):
     late = model.set_params(jit=True).predict(X)
-    assert all(isinstance(load.job.function, Guarded) for load in loads)
+    assert all(isinstance(load.job.function, CheckFinite) for load in loads)
     monkeypatch.setattr(examples, "CACHED_BYTES", X.nbytes)
     np.testing.assert_array_equal(model.predict(X), late)
-    assert not isinstance(loads[-1].job.function, Guarded)
+    assert not isinstance(loads[-1].job.function, CheckFinite)
 
 
 def test_finite_inputs_whose_sums_overflow_are_not_refused(model):
     assert len(model.set_params(jit=True).predict(np.full((20, 19), 1e308))) == 20
-
-
-def test_a_bulk_prediction_is_compiled_sooner(monkeypatch, loads):
-    model, rows = Perceptron().fit(X, y), np.tile(X, (400, 1))
-    model.predict(rows)
-    monkeypatch.setattr(payoff, "BULK_CALLS", 1)
-    model.predict(rows)
-    assert [load.compiled for load in loads[-2:]] == [True, False]
 
 
 @pytest.mark.parametrize(("max_memory", "is_copied"), [(None, True), (X.nbytes - 1, False)])

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from sklearn.ensemble import BaggingRegressor
 from sklearn.exceptions import ConvergenceWarning
 
-from ann_accel.training.descent import Descent
+from ann_accel.training.trainer import Trainer
 
 runs_out = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -97,7 +97,7 @@ def test_one_lucky_epoch_costs_one_cut_of_the_adaptive_rate(regressor, toy, monk
     losses = np.linspace(10, 5, 40)
     losses[2] = 0.1
     scripted = iter(losses.tolist())
-    monkeypatch.setattr(Descent, "_epoch", lambda *_: next(scripted))
+    monkeypatch.setattr(Trainer, "_epoch_loss", lambda *_: next(scripted))
     schedule = {"solver": "sgd", "learning_rate": "adaptive", "n_iter_no_change": 2}
     model = regressor(max_iter=40, verbose=True, **schedule).fit(toy.X, toy.y)
     assert capsys.readouterr().out.count("Setting learning rate") == 1

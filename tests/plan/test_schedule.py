@@ -3,10 +3,10 @@ import pytest
 from random_formulas import lstm_step
 
 from ann_accel.core.activations import ACTIVATIONS, softmax
-from ann_accel.core.cost import Model
 from ann_accel.core.losses import LOSSES
-from ann_accel.core.multilayer import Multilayer
+from ann_accel.core.objective import Objective
 from ann_accel.core.optimizers import ADAM
+from ann_accel.core.sequential import multilayer
 from ann_accel.core.steps import Predict, Train
 from ann_accel.plan.graph import ROWS, STEPS, UnsupportedError
 from ann_accel.plan.schedule import schedule
@@ -14,7 +14,7 @@ from ann_accel.plan.trace import trace
 
 FLOAT = np.dtype(np.float32)
 SHAPES = [(6, 9), (9,), (9, 4), (4,)]
-TRAIN = Train(Model(Multilayer(ACTIVATIONS["relu"]), LOSSES["log_loss"]), ADAM)
+TRAIN = Train(Objective(multilayer((6, 9, 4), ACTIVATIONS["relu"]), LOSSES["log_loss"]), ADAM)
 
 
 def test_a_training_step_is_rows_then_weights_then_the_loss():
@@ -41,7 +41,13 @@ def test_workers_exchange_rows_or_partial_sums(sharded):
 
 def test_prediction_is_one_stage_that_shares_nothing():
     plan = schedule(
-        *trace(Predict(Multilayer(ACTIVATIONS["tanh"]), softmax), FLOAT, SHAPES, [(ROWS, 6)], 0)
+        *trace(
+            Predict(multilayer((6, 9, 4), ACTIVATIONS["tanh"]), softmax),
+            FLOAT,
+            SHAPES,
+            [(ROWS, 6)],
+            0,
+        )
     )
     assert (len(plan.stages), plan.shared) == (1, set())
 
@@ -63,7 +69,9 @@ def test_an_lstm_slices_its_gates_within_one_loop():
 
 
 def test_a_very_deep_network_is_scheduled():
-    plan = schedule(*trace(TRAIN, FLOAT, [(3, 3), (3,)] * 200 * 3, [(ROWS, 3), (ROWS, 1)], 12))
+    network = multilayer((3,) * 201, ACTIVATIONS["relu"])
+    step = Train(Objective(network, LOSSES["log_loss"]), ADAM)
+    plan = schedule(*trace(step, FLOAT, network.shapes * 3, [(ROWS, 3), (ROWS, 1)], 12))
     assert sum(node.op == "store_state" for node in plan.nodes) == 1200
 
 

@@ -4,7 +4,6 @@ import time
 import numpy as np
 import pandas as pd
 import pytest
-from ann_accel.training.descent import Descent
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import log_loss
@@ -13,6 +12,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 import ann_accel
 from ann_accel import TabularClassifier, TabularRegressor
 from ann_accel.tabular import recipe
+from ann_accel.training.trainer import Trainer
 
 QUICK = {"n_ensemble": 2, "max_iter": 12, "hidden_layer_sizes": 16, "random_state": 0}
 
@@ -115,8 +115,8 @@ def test_each_option_has_an_effect(data, option):
 
 @pytest.mark.parametrize(("epochs", "kept"), [(3, (1, 3)), (13, (2, 6)), (30, (1, 12))])
 def test_max_time_keeps_the_best_that_is_finished(data, monkeypatch, capsys, epochs, kept):
-    done, epoch = [], Descent._epoch
-    monkeypatch.setattr(Descent, "_epoch", lambda self: done.append(0) or epoch(self))
+    done, epoch = [], Trainer._epoch_loss
+    monkeypatch.setattr(Trainer, "_epoch_loss", lambda self: done.append(0) or epoch(self))
     monkeypatch.setattr(time, "monotonic", lambda: len(done))
     with pytest.warns(ConvergenceWarning, match="max_time"):
         model = TabularClassifier(**QUICK, max_time=epochs, n_threads=1, verbose=True).fit(*data)

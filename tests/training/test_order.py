@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from ann_accel.training.order import RowOrder
-from ann_accel.training.split import Split
+from ann_accel.datasets.sampler import RowOrder, SamplerState
+from ann_accel.datasets.split import Split
 
 
 def shuffled(split, source, times):
@@ -16,19 +16,22 @@ def shuffled(split, source, times):
 
 
 @pytest.mark.parametrize("split", [Split(50), Split(5000), Split(5000, 0.1, np.arange(5000) % 3)])
-@pytest.mark.parametrize("through", [lambda b: b, lambda b: pickle.loads(pickle.dumps(b))])
-def test_a_bookmark_goes_on_as_if_unbroken(split, through):
+@pytest.mark.parametrize("through", [lambda b: b, lambda state: SamplerState(**state.for_saving())])
+def test_a_saved_state_goes_on_as_if_unbroken(split, through):
     unbroken = shuffled(split, np.random.RandomState(0), 5)
-    bookmark = through(shuffled(split, np.random.RandomState(0), 2).bookmark())
+    state = through(shuffled(split, np.random.RandomState(0), 2).state())
     for _ in range(2):  # Using it does not use it up.
-        resumed = shuffled(split, bookmark, 3)
+        resumed = shuffled(split, state, 3)
         assert_array_equal(resumed.training, unbroken.training)
         assert_array_equal(resumed.validation, unbroken.validation)
 
 
 def test_the_order_stays_out_of_pickles_by_default():
     assert (
-        len(pickle.dumps(shuffled(Split(100_000), np.random.RandomState(0), 1).bookmark())) < 10_000
+        len(
+            pickle.dumps(shuffled(Split(100_000), np.random.RandomState(0), 1).state().for_saving())
+        )
+        < 10_000
     )
 
 
@@ -36,17 +39,17 @@ def test_any_bit_generator_resumes():
     def random():
         return np.random.RandomState(np.random.PCG64(0))
 
-    resumed = shuffled(Split(50), shuffled(Split(50), random(), 1).bookmark(), 1)
+    resumed = shuffled(Split(50), shuffled(Split(50), random(), 1).state(), 1)
     assert_array_equal(resumed.training, shuffled(Split(50), random(), 2).training)
 
 
 @pytest.mark.parametrize("threaded_rows", [0, 100])
-def test_preparing_an_order_changes_nothing(monkeypatch, threaded_rows):
-    monkeypatch.setattr("ann_accel.training.order.THREADED_ROWS", threaded_rows)
+def test_prefetching_an_order_changes_nothing(monkeypatch, threaded_rows):
+    monkeypatch.setattr("ann_accel.datasets.sampler.THREADED_ROWS", threaded_rows)
     plain, eager = (RowOrder(Split(50), np.random.RandomState(0)) for _ in range(2))
     for _ in range(3):
         plain.shuffle(), eager.shuffle()
-        with eager.preparing(np.random.RandomState.shuffle):
+        with eager.prefetching(np.random.RandomState.shuffle):
             assert_array_equal(eager.training, plain.training)
         assert_array_equal(eager.training, plain.training)
-    assert_array_equal(*(shuffled(Split(50), o.bookmark(), 1).training for o in (plain, eager)))
+    assert_array_equal(*(shuffled(Split(50), o.state(), 1).training for o in (plain, eager)))

@@ -13,7 +13,7 @@ from ann_accel import (
     TabularRegressor,
     backends,
 )
-from ann_accel.training import placement
+from ann_accel.training import cost_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 X = np.random.default_rng(0).normal(size=(60, 4))
@@ -29,6 +29,14 @@ CALLS = {
         Network([4, 3, 1], backend="auto", random_state=0).fit(X, y > 0, max_iter=3).forward(X)
     ),
 }
+
+
+class StayedOnCpu(Exception):
+    pass
+
+
+def stay(*arguments):
+    raise StayedOnCpu
 
 
 class LookedForCard(Exception):
@@ -47,7 +55,7 @@ def no_looking(monkeypatch):
 def free_card(monkeypatch):
     """Makes a card cost nothing, so that every job gains from it."""
     for name in ("START", "CALL", "BYTE", "STEP", "TIME_STEP", "MULTIPLY_ADD"):
-        monkeypatch.setattr(placement, f"CARD_{name}", 1e-20)
+        monkeypatch.setattr(cost_model, f"GPU_{name}", 1e-20)
 
 
 @pytest.mark.parametrize("call", CALLS)
@@ -71,13 +79,13 @@ def test_the_perceptron_trains_on_the_cpu(no_looking, free_card):
     ],
 )
 def test_a_long_fit_goes_to_the_card(no_looking, monkeypatch, rows, settings, goes):
-    monkeypatch.setattr("ann_accel.estimators.run.Run.train", lambda *_: None)
+    monkeypatch.setattr("ann_accel.training.fit._prepare_state", stay)
     data = np.broadcast_to(np.float32(1), (rows, 784)), np.zeros(rows)
     try:
         MLPRegressor(backend="auto", max_memory=1 << 20, **settings).fit(*data)
     except LookedForCard:
         assert goes
-    else:
+    except StayedOnCpu:
         assert not goes
 
 

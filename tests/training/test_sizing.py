@@ -3,19 +3,19 @@ import pytest
 import scipy.sparse
 
 from ann_accel.backends import select
-from ann_accel.training.examples import Examples
-from ann_accel.training.payoff import PREDICTING, TRAINING, epochs_to_come
-from ann_accel.training.sizing import size_job
+from ann_accel.core.activations import ACTIVATIONS
+from ann_accel.core.sequential import multilayer
+from ann_accel.datasets.examples import Examples
+from ann_accel.training.cost_model import PREDICTING, TRAINING, Workload, epochs_to_come
+from ann_accel.training.executor import Executor
 
 
 def sized(layers, rows, passes, costs=TRAINING, jit="auto", X=None, **more):
-    shapes = [s for i in range(len(layers) - 1) for s in (layers[i : i + 2], layers[i + 1])]
-    parameters = [np.broadcast_to(np.float32(0), shape) for shape in shapes]
     X = np.broadcast_to(0.0, (rows, layers[0])) if X is None else X
-    _, step_rows, compiled, *_ = size_job(
-        select("cpu", jit), costs, parameters, Examples(X), rows * passes, **more
-    )
-    return compiled, step_rows
+    network = multilayer(tuple(layers), ACTIVATIONS["relu"])
+    work = Workload(costs, network, Examples(X), np.dtype(np.float32))
+    executor = Executor(select("cpu", jit), work, rows * passes, **more)
+    return executor.is_compiled, executor.sizes.step_rows
 
 
 def test_only_work_that_repays_it_is_compiled():

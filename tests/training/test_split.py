@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_equal
 from sklearn.model_selection import train_test_split
 
-from ann_accel.training.split import Split, divide
+from ann_accel.datasets.split import Split, divide
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -11,16 +11,16 @@ from ann_accel.backends.cpu.emit import Module
 from ann_accel.backends.cpu.target import Target
 from ann_accel.backends.interface import Job, Steps
 from ann_accel.core.activations import ACTIVATIONS
-from ann_accel.core.cost import Model
 from ann_accel.core.losses import LOSSES
-from ann_accel.core.multilayer import Multilayer
+from ann_accel.core.objective import Objective
+from ann_accel.core.sequential import multilayer
 from ann_accel.core.steps import Accumulate
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 X = np.random.default_rng(0).normal(size=(600, 40))
 y = X[:, :3].argmax(axis=1)
 SHAPES = ((40, 70), (70,), (70, 3), (3,)) * 2
-FUNCTION = Accumulate(Model(Multilayer(ACTIVATIONS["tanh"]), LOSSES["log_loss"]))
+FUNCTION = Accumulate(Objective(multilayer((40, 70, 3), ACTIVATIONS["tanh"]), LOSSES["log_loss"]))
 JOB = Job(FUNCTION, [np.zeros(shape) for shape in SHAPES], [X, y[:, None]], 2, 200)
 VARIANT = program.Variant(Signature.of(JOB), runner.host())
 STEPS = Steps(None, np.array([0]), np.array([200]), np.ones((1, 2)))

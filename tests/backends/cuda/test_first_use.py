@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 from ann_accel import MLPRegressor, Perceptron, RNNRegressor
 from ann_accel.backends.cuda import checks, cublas
-from ann_accel.training import sizing
+from ann_accel.training import executor
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning"),
@@ -29,7 +29,7 @@ def assert_fits_as_on_the_cpu(model, tolerance=1e-10):
     networks = [getattr(each, "estimators_", [each]) for each in (model.fit(X, y), expected)]
     for ours, theirs in zip(*networks, strict=True):
         assert_allclose(ours.coefs_[0], theirs.coefs_[0], atol=tolerance)
-        assert ours._continuation.memory.updates == theirs._continuation.memory.updates
+        assert ours._resume.optimizer.updates == theirs._resume.optimizer.updates
 
 
 def test_training_and_prediction_are_compiled_by_default(card):
@@ -41,7 +41,7 @@ def test_training_and_prediction_are_compiled_by_default(card):
 
 
 def test_a_very_wide_recurrent_network_stays_eager(card, monkeypatch):
-    monkeypatch.setattr(sizing, "MOST_RECURRENT_WEIGHTS", 10)
+    monkeypatch.setattr(executor, "MOST_RECURRENT_WEIGHTS", 10)
     RNNRegressor(**SMALL, backend="cuda").fit(X.reshape(20, 3, 4), y[:20])
     assert card.counts()["graphs"] == 0
 

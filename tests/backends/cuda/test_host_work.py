@@ -17,7 +17,8 @@ from ann_accel import (
     TabularRegressor,
 )
 from ann_accel.backends.cpu import shuffle as fast
-from ann_accel.training import batches, online, order, pacing, sizing
+from ann_accel.datasets import sampler
+from ann_accel.training import batches, pacing, per_sample, step_sizes
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 X = np.random.default_rng(0).normal(size=(400, 150))
@@ -40,7 +41,7 @@ KINDS = {
 def many_blocks(monkeypatch):
     """Cuts these short epochs into several blocks, as a long one would be."""
     monkeypatch.setattr(batches, "BLOCK_ROWS", 100)
-    monkeypatch.setattr(online, "BLOCK_ROWS", 100)
+    monkeypatch.setattr(per_sample, "BLOCK_ROWS", 100)
 
 
 def record(card, model, data, **settings):
@@ -126,7 +127,7 @@ def test_the_next_order_is_drawn_by_the_fast_shuffle_before_the_wait(
         shuffle(*arguments)
 
     monkeypatch.setattr(fast, "shuffle", spy)
-    monkeypatch.setattr(order, "THREADED_ROWS", 0 if is_long else len(X) + 1)
+    monkeypatch.setattr(sampler, "THREADED_ROWS", 0 if is_long else len(X) + 1)
     card.clear()
     clone(model).set_params(max_iter=4).fit(data, y)
     waits, threads = zip(*draws, strict=True)
@@ -137,7 +138,7 @@ def test_the_next_order_is_drawn_by_the_fast_shuffle_before_the_wait(
 @pytest.mark.parametrize(("lead", "polls"), [(pacing.LEAD_SECONDS, False), (0.0, True)])
 def test_the_host_is_held_back_only_when_it_is_far_ahead(card, monkeypatch, lead, polls):
     sleeps = []
-    monkeypatch.setattr(sizing, "LEAD_SECONDS", lead)
+    monkeypatch.setattr(step_sizes, "LEAD_SECONDS", lead)
     monkeypatch.setattr(pacing.time, "sleep", sleeps.append)
     MLPClassifier(**NETWORK, max_iter=1).fit(X, y)
     assert bool(sleeps) == polls
