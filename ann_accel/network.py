@@ -118,14 +118,16 @@ class Network:
 
     def forward(self, X: Any) -> NDArray[np.float64]:
         """Return the outputs, with a row for each row of X."""
-        predictor = Predictor([FittedNetwork(*self._fitted())], self._backend())
-        return predictor.predict(self._output_function(), self._inputs(X))
+        fitted, backend = FittedNetwork(*self._fitted()), self._backend()
+        inputs = _inputs(X, fitted.network, backend)
+        return Predictor([fitted], backend).predict(self._output_function(), inputs)
 
     def activations(self, X: Any) -> list[NDArray[np.float64]]:
         """Return every layer's activations, from X itself to the outputs, without bias units."""
-        (network, parameters), inputs, backend = self._fitted(), self._inputs(X), self._backend()
+        (network, parameters), backend = self._fitted(), self._backend()
+        inputs = _inputs(X, network, backend)
         with on_device(backend, [*parameters.values()], inputs) as (xp, weights, (X,)):
-            logits, hidden, _ = network.forward(xp, weights, X)
+            logits, hidden, *_ = network.forward(xp, weights, X)
             later = map(backend.library.download, [*hidden, self._output_function()(xp, logits)])
             return [to_host(inputs.X).astype(_FLOAT64), *later]
 
@@ -136,7 +138,7 @@ class Network:
         with on_device(context.backend, [*parameters.values()], examples) as (xp, weights, (X, Y)):
             forward = network.forward(xp, weights, X)
             _, delta = config.loss.evaluate(xp, forward.logits, Y, config.loss_setting)
-            pairs = zip(network.layers, network.errors(xp, weights, forward, delta), strict=True)
+            pairs = zip(network.layers, network.errors(xp, forward, delta), strict=True)
             return [download(error) for layer, error in pairs if isinstance(layer, Dense)]
 
     def cost(self, X: Any, Y: Any, alpha: float = 0.0) -> float:
@@ -190,17 +192,18 @@ class Network:
         self, X: Any, Y: Any, sample_weight: Any = None, alpha: float = 0.0
     ) -> tuple[Problem, Parameters]:
         """Return the cost on X and Y as the trainer takes it, and the weights."""
-        (network, parameters), X, loss = self._fitted(), self._inputs(X).X, LOSSES[self.loss]
+        (network, parameters), backend = self._fitted(), self._backend()
+        X, loss = _inputs(X, network, backend).X, LOSSES[self.loss]
         if ACTIVATIONS[self.activation].slope is None:
             raise ValueError(f'activation="{self.activation}" is forward only: it has no gradient.')
         if not 0 <= alpha < np.inf:
             raise ValueError(f"alpha must be finite and not negative, not {alpha}.")
-        Y = _targets(Y, (X.shape[0], self.sizes[-1]), loss.output)
+        Y = _targets(Y, (X.shape[0], network.sizes[-1]), loss.output)
         examples = Examples(X, Y, as_weights(sample_weight, len(Y)))
         check_weights(examples.weight)
         setting = loss.setting[1] if loss.setting else 0.0
         config = TrainConfig(loss, setting, alpha=float(alpha), dtype=_FLOAT64)
-        return Problem(network, examples, _FLOAT64, config, Context(self._backend())), parameters
+        return Problem(network, examples, _FLOAT64, config, Context(backend)), parameters
 
     def _evaluate(self, X: Any, Y: Any, alpha: float) -> tuple[float, HostArrays]:
         problem, parameters = self.as_problem(X, Y, alpha=alpha)
@@ -209,7 +212,7 @@ class Network:
         return cost, _thetas(problem.network, dict(zip(parameters, gradient, strict=True)))
 
     def _backend(self) -> backends.Backend:
-        return backends.select(self.backend, self.jit, self.n_threads, starts_on_cpu=True)
+        return backends.select(self.backend, self.jit, self.n_threads, None, True)
 
     def _check_names(self) -> None:
         for name, table in (("activation", ACTIVATIONS), ("loss", LOSSES)):
@@ -228,10 +231,6 @@ class Network:
             OUTPUTS[LOSSES[self.loss].output].function if activation.slope else activation.function
         )
 
-    def _inputs(self, X: Any) -> Examples:
-        inputs = Reader(self._backend(), _InputUnits("Network", count=self.sizes[0])).inputs(X)
-        return Examples(for_precision(inputs.X, _FLOAT64))
-
     def _fitted(self) -> tuple[Sequential, Parameters]:
         """Return the network that the thetas make as they stand, for users may have edited them."""
         weights: HostArrays = []
@@ -247,7 +246,12 @@ class Network:
             weights.append(theta[:, 1:].T)
             biases.append(theta[:, 0])
         network = self._network([len(weights[0]), *map(len, biases)])
-        return network, network.ungrouped({"weights": weights, "bias": biases}) or {}
+        return network, network.ungrouped(weights + biases) or {}
+
+
+def _inputs(X: Any, network: Architecture, backend: backends.Backend) -> Examples:
+    inputs = Reader(backend, _InputUnits("Network", count=network.sizes[0])).inputs(X)
+    return Examples(for_precision(inputs.X, _FLOAT64))
 
 
 def _targets(Y: Any, shape: tuple[int, int], output: str) -> NDArray[Any]:

@@ -116,6 +116,9 @@ class Backend(NamedTuple):
         return self.batcher.meet(arrays, fetch_all)
 
 
+_PLAIN_CPU = {jit: Backend("cpu", eager.NUMPY, jit) for jit in ("auto", False)}
+
+
 def select(
     name: str,
     jit: bool | str = "auto",
@@ -127,6 +130,8 @@ def select(
 
     If it `starts_on_cpu`, "auto" looks for no GPU until a job proves long enough to need one.
     """
+    if name == "cpu" and jit in ("auto", False) and n_threads is None and precision is None:
+        return _PLAIN_CPU[jit]  # The checks below would slow a one-row prediction.
     if not (match := _NAME.fullmatch(str(name))):
         raise ValueError(
             f"The 'backend' parameter must be cpu, cuda, cuda:<number> or auto: {name!r}."

@@ -1,7 +1,7 @@
 """What all networks have in common: named parameters, a forward pass and a gradient."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from ann_accel.core import Array, Arrays, NamedArrays, Namespace
@@ -13,6 +13,7 @@ class ForwardPass(NamedTuple):
     logits: Array
     hidden: Arrays  # each hidden layer's activations, with a row for each target
     caches: Sequence[Arrays]  # one for each module, and then any of the network's own
+    parameters: Sequence[NamedArrays]  # of each module
 
 
 class Architecture:
@@ -30,6 +31,8 @@ class Architecture:
         The number of entries in all the parameters.
     widths : list of int
         The length of each parameter that does not decay. For biases, that is a layer's units.
+    sizes : list of int
+        The number of inputs, and then the widths.
     """
 
     def __init__(self, modules: Sequence[Module], *settings: Hashable) -> None:
@@ -46,15 +49,14 @@ class Architecture:
         self.decays = tuple(each.decays for _, _, each in listed)
         self.size = sum(map(math.prod, self.shapes))
         self.widths = [math.prod(each.shape) for _, _, each in listed if not each.decays]
-        self._places = [(i, each.name) for i, _, each in listed]
+        self.sizes = [self.shapes[0][0], *self.widths] if listed else []
+        self._places = [(j, i, each.name) for j, (i, _, each) in enumerate(listed)]
         self._groups: dict[str, list[str]] = {}
         for full_name, each in self.parameters.items():
             self._groups.setdefault(each.name, []).append(full_name)
-
-    @property
-    def sizes(self) -> list[int]:
-        """The number of inputs, and then the `widths`."""
-        return [self.shapes[0][0], *self.widths]
+        names = [name for group in self._groups.values() for name in group]
+        self._grouped_shapes = [self.parameters[name].shape for name in names]
+        self._grouped_places = [(name, names.index(name)) for name in self.parameters]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Architecture) and self._key == other._key
@@ -67,9 +69,7 @@ class Architecture:
     ) -> ForwardPass:
         raise NotImplementedError
 
-    def gradient(
-        self, xp: Namespace, parameters: Arrays, forward: ForwardPass, delta: Array
-    ) -> list[Array]:
+    def gradient(self, xp: Namespace, forward: ForwardPass, delta: Array) -> list[Array]:
         """Return the gradient without the L2 term, given the cost's derivative by the logits."""
         raise NotImplementedError
 
@@ -86,20 +86,17 @@ class Architecture:
         """Collect the parameters of each kind: {"weights": [...], "bias": [...]}."""
         return {kind: [parameters[name] for name in names] for kind, names in self._groups.items()}
 
-    def ungrouped(self, groups: Mapping[str, Arrays]) -> dict[str, Array] | None:
-        """Undo `grouped`, or return None if a group has too many arrays or too few."""
-        parameters = dict.fromkeys(self.parameters)
-        for kind, names in self._groups.items():
-            if len(arrays := groups.get(kind, ())) != len(names):
-                return None
-            parameters.update(zip(names, arrays, strict=True))
-        return parameters
+    def ungrouped(self, arrays: Arrays) -> dict[str, Array] | None:
+        """Name the arrays of all the groups in turn, or return None if their shapes do not fit."""
+        if [array.shape for array in arrays] != self._grouped_shapes:
+            return None
+        return {name: arrays[i] for name, i in self._grouped_places}
 
     def _by_module(self, parameters: Arrays) -> list[dict[str, Array]]:
         named: list[dict[str, Array]] = [{} for _ in self.modules]
-        for (module, name), array in zip(self._places, parameters, strict=True):
-            named[module][name] = array
+        for position, module, name in self._places:
+            named[module][name] = parameters[position]
         return named
 
     def _in_order(self, by_module: Sequence[NamedArrays]) -> list[Array]:
-        return [by_module[module][name] for module, name in self._places]
+        return [by_module[module][name] for _, module, name in self._places]

@@ -65,7 +65,7 @@ class Objective(NamedTuple):
     ) -> tuple[Array, list[Array]]:
         """Return J and its gradient, which is shaped like the parameters."""
         value, delta, forward = self.cost(xp, parameters, batch, scalars)
-        gradient = self.network.gradient(xp, parameters, forward, delta)
+        gradient = self.network.gradient(xp, forward, delta)
         for i, decays in enumerate(self.network.decays):
             if decays:  # Once popped, the product is a temporary that NumPy can add to in place.
                 gradient.insert(i, gradient.pop(i) + scalars.decay * parameters[i])

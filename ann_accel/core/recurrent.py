@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
 
-from ann_accel.core import Array, Arrays, NamedArrays, Namespace
+from ann_accel.core import Array, Arrays, Namespace
 from ann_accel.core.activations import Activation, Output
 from ann_accel.core.architecture import Architecture, ForwardPass
 from ann_accel.core.cells import Cell, SimpleCell
@@ -54,7 +54,7 @@ class Recurrent(Architecture):
     def forward(
         self, xp: Namespace, parameters: Arrays, X: Array, masks: DropoutMasks | None = None
     ) -> ForwardPass:
-        *named, head = self._by_module(parameters)
+        *_, head = named = self._by_module(parameters)
         masks = masks if self.dropout else None
         below_top = enumerate(self.cells[:-1])
         dropped = [masks.mask(xp, X, j, cell.units) for j, cell in below_top] if masks else []
@@ -82,14 +82,12 @@ class Recurrent(Architecture):
         if masks:
             dropped = [*dropped, masks.mask(xp, hidden[-1], len(dropped), self.head.fan_in)]
         logits, top = self.head.forward(xp, head, _masked(hidden[-1], dropped, -1), None)
-        return ForwardPass(logits, hidden, [*caches, top, [X, *inputs], dropped, fed])
+        return ForwardPass(logits, hidden, [*caches, top, [X, *inputs], dropped, fed], named)
 
-    def gradient(
-        self, xp: Namespace, parameters: Arrays, forward: ForwardPass, delta: Array
-    ) -> list[Array]:
-        named = self._by_module(parameters)
+    def gradient(self, xp: Namespace, forward: ForwardPass, delta: Array) -> list[Array]:
+        named = forward.parameters
         *caches, top, inputs, _, _ = forward.caches
-        fed_deltas, *deltas = self._deltas(xp, named, forward, delta)
+        fed_deltas, *deltas = self._deltas(xp, forward, delta)
         each = zip(self.cells, named, inputs, caches, deltas, strict=False)
         gradients = [cell.gradient(xp, p, x, cache, own) for cell, p, x, cache, own in each]
         head = self.head.gradient(xp, named[-1], top, delta)
@@ -98,11 +96,9 @@ class Recurrent(Architecture):
             head = {name: head[name] + second[name] for name in head}
         return self._in_order([*gradients, head])
 
-    def _deltas(
-        self, xp: Namespace, named: Sequence[NamedArrays], forward: ForwardPass, delta: Array
-    ) -> list[Arrays]:
+    def _deltas(self, xp: Namespace, forward: ForwardPass, delta: Array) -> list[Arrays]:
         """Return, at every time step, the deltas of any outputs fed back and then of each cell."""
-        *caches, top, _, dropped, fed = forward.caches
+        (*caches, top, _, dropped, fed), named = forward.caches, forward.parameters
 
         def step(later: Arrays, *now: Arrays) -> tuple[Arrays, list[Arrays]]:
             """`later` is the cost's derivative by each value that this step carried forward."""

@@ -13,13 +13,15 @@ class Schedule(NamedTuple):
     power: float = 0.5  # of "invscaling"
     period: int = 1  # of "cosine", in epochs
 
-    def rates(self, xp: Namespace, epochs: int, share: Array, samples: int, cuts: int) -> Array:
-        """Return the rate at some `share` of the way through an epoch.
+    def rates(
+        self, xp: Namespace, epochs: int, rows: Array, n_rows: int, samples: int, cuts: int
+    ) -> Array:
+        """Return the rate so many `rows` into an epoch of `n_rows`.
 
         `epochs`, `samples` and `cuts` count what came before that epoch.
         """
         if self.kind == "cosine":  # The rate falls to zero along half a cosine.
-            progress = (epochs % self.period + share) / self.period
+            progress = (epochs % self.period + rows / n_rows) / self.period
             return self.rate * 0.5 * (1.0 + xp.cos(xp.pi * progress))
         if self.kind == "invscaling":
             return self.rate / (samples + 1) ** self.power

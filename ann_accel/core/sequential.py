@@ -22,27 +22,24 @@ class Sequential(Architecture):
         self, xp: Namespace, parameters: Arrays, X: Array, masks: DropoutMasks | None = None
     ) -> ForwardPass:
         hidden, caches = [], []
-        for layer, p in zip(self.layers, self._by_module(parameters), strict=True):
-            X, cache = layer.forward(xp, p, X, masks)
+        named = self._by_module(parameters)
+        for j, layer in enumerate(self.layers):
+            X, cache = layer.forward(xp, named[j], X, masks)
             caches.append(cache)
             if type(layer) is Activate:
                 hidden.append(X)
-        return ForwardPass(X, hidden, caches)
+        return ForwardPass(X, hidden, caches, named)
 
-    def errors(
-        self, xp: Namespace, parameters: Arrays, forward: ForwardPass, delta: Array
-    ) -> list[Array]:
+    def errors(self, xp: Namespace, forward: ForwardPass, delta: Array) -> list[Array]:
         """Return the cost's derivative by each layer's outputs, given that by the logits."""
-        named, errors = self._by_module(parameters), [delta]
+        named, errors = forward.parameters, [delta]
         for j in range(len(self.layers) - 1, 0, -1):
             errors.append(self.layers[j].backward(xp, named[j], forward.caches[j], errors[-1]))
         return errors[::-1]
 
-    def gradient(
-        self, xp: Namespace, parameters: Arrays, forward: ForwardPass, delta: Array
-    ) -> list[Array]:
-        errors = self.errors(xp, parameters, forward, delta)
-        each = zip(self.layers, self._by_module(parameters), forward.caches, errors, strict=True)
+    def gradient(self, xp: Namespace, forward: ForwardPass, delta: Array) -> list[Array]:
+        errors = self.errors(xp, forward, delta)
+        each = zip(self.layers, forward.parameters, forward.caches, errors, strict=True)
         return self._in_order([layer.gradient(xp, p, cache, dy) for layer, p, cache, dy in each])
 
 

@@ -19,6 +19,7 @@ NATIVE_DTYPES = tuple(np.dtype(code) for code in "dfbhiqBHIQ?")
 UNTHREADED_NUMBERS = 10_000  # For more, BLAS starts threads, which compete with ours.
 CHUNK_NUMBERS = 1 << 16  # This bounds the size of temporary arrays.
 CACHED_BYTES = 512 << 10  # Rows are repacked in blocks of this size, which fit the CPU cache.
+_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 
 class RowError(ValueError):
@@ -218,7 +219,7 @@ def _as_csr(values: Any, name: str) -> Any:
 
 def float_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """Return the precision that data of this dtype asks for: float64, unless it is float32."""
-    return np.dtype(np.float32 if dtype.type is np.float32 else np.float64)
+    return _FLOAT32 if dtype.type is np.float32 else _FLOAT64
 
 
 def for_precision(matrix: Any, dtype: np.dtype[Any], name: str = "X") -> Any:

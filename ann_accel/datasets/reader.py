@@ -10,12 +10,12 @@ import numpy as np
 import scipy.sparse
 
 from ann_accel.backends import Backend
-from ann_accel.data.matrices import as_numbers, check_finite
+from ann_accel.data.matrices import as_numbers, check_finite, is_surely_finite
 from ann_accel.data.resident import is_cupy, to_host
 from ann_accel.data.sources import Source, values_and_header
 from ann_accel.datasets.chunking import map_chunks, open_source
 from ann_accel.datasets.columns import Columns, Data
-from ann_accel.datasets.examples import Examples
+from ann_accel.datasets.examples import CACHED_BYTES, Examples
 from ann_accel.datasets.split import Rows
 
 _USE_IMPUTER = "Fill it in, for example with sklearn.impute.SimpleImputer, or leave the row out."
@@ -64,20 +64,15 @@ class Reader:
         X, header = values_and_header(X)
         inputs, named = self._numbers(X, name)
         named = named if header is None else header
-        allows_nan = self.allows_nan
-        check = partial(
-            check_finite,
-            inputs.X,
-            name,
-            given=named,
-            allow_nan=allows_nan,
-            remedy=self._nan_remedy(),
-            bounds=inputs.bounds,
-        )
-        if may_defer_check and not (allows_nan or self.backend.precision):
-            inputs = inputs.checked_by(check)
-        else:
-            check()
+        # Usual data passes this first look, and then needs none of the words for an error.
+        is_small = type(inputs.X) is np.ndarray and inputs.X.nbytes <= CACHED_BYTES
+        if not (is_small and inputs.X.dtype.kind == "f" and is_surely_finite(inputs.X)):
+            details = {"given": named, "remedy": self._nan_remedy(), "bounds": inputs.bounds}
+            check = partial(check_finite, inputs.X, name, allow_nan=self.allows_nan, **details)
+            if may_defer_check and not (self.allows_nan or self.backend.precision):
+                inputs = inputs.checked_by(check)
+            else:
+                check()
         self.columns.check(named, inputs.X.shape[1])
         return inputs
 

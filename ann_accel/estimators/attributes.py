@@ -1,6 +1,7 @@
 """The fitted attributes of the network estimators, to and from the trainer's values."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from ann_accel.datasets.encoders import ClassEncoder
 from ann_accel.datasets.preprocessor import Preprocessor
 from ann_accel.datasets.reader import Reader
 from ann_accel.training.config import TrainConfig
-from ann_accel.training.state import HostArrays, Parameters, TrainState
+from ann_accel.training.predictor import FittedNetwork
+from ann_accel.training.state import Parameters, TrainState
 
 Attributes = dict[str, Any]
 
@@ -34,6 +36,7 @@ LEARNED = frozenset(
         *PREPROCESSOR,
     )
 )
+_NO_PREPROCESSING = Preprocessor(standardizes=False)
 
 
 def _given(attributes: Attributes) -> Attributes:
@@ -57,27 +60,50 @@ def of_data(reader: Reader, dataset: Dataset) -> Attributes:
     return _given(found)
 
 
-def to_preprocessor(attributes: Attributes, fills: bool) -> Preprocessor:
-    """Return a fitted model's preprocessor. Unless it `fills`, it refuses missing values."""
-    fill_values, *others, standardizes = map(attributes.get, PREPROCESSOR)
-    return Preprocessor._make(
-        (fill_values if fills else None, *others, bool(standardizes), None, None)
+def fills(attributes: Attributes) -> bool:
+    """Tell whether a fitted model fills in missing values."""
+    return (
+        attributes.get("missing", "error") != "error" and attributes.get("fill_values_") is not None
     )
 
 
-def to_parameter_groups(attributes: Attributes) -> dict[str, HostArrays]:
-    """Return the arrays under each parameter's name. Users may have set lists or GPU arrays."""
-    return {
-        name: [a if type(a) is np.ndarray else np.asarray(to_host(a)) for a in attributes[listed]]
-        for name, listed in PARAMETERS.items()
-        if listed in attributes
-    }
+def to_preprocessor(attributes: Attributes) -> Preprocessor:
+    if not attributes.get("_standardized") and attributes.keys().isdisjoint(PREPROCESSOR[:5]):
+        return _NO_PREPROCESSING
+    fill_values, *others, standardizes = map(attributes.get, PREPROCESSOR)
+    fields = fill_values if fills(attributes) else None, *others, bool(standardizes), None, None
+    return Preprocessor._make(fields)
+
+
+def to_fitted_network(
+    attributes: Attributes, build: Callable[[tuple[int, ...]], Architecture]
+) -> FittedNetwork:
+    """Return the network as it stands, for users may have edited it, after checking its shapes.
+
+    `build` makes the model's kind of network from its layers' sizes.
+    """
+    get, depth = attributes.get, len(attributes["coefs_"])
+    listed = (*attributes["coefs_"], *get("intercepts_", ()), *get("recurrent_coefs_", ()))
+    arrays = [a if type(a) is np.ndarray else np.asarray(to_host(a)) for a in listed]
+    features, outputs = get("n_features_in_"), get("n_outputs_")
+    if 0 < 2 * depth <= len(arrays) and arrays[0].ndim:
+        sizes = len(arrays[0]), *[bias.size for bias in arrays[depth : 2 * depth]]
+        parameters = (network := build(sizes)).ungrouped(arrays)
+        if parameters and features in (None, sizes[0]) and outputs in (None, sizes[-1]):
+            return FittedNetwork(network, parameters, to_preprocessor(attributes))
+    raise ValueError(
+        f"coefs_ and intercepts_ have the shapes {[array.shape for array in arrays]}, which do not "
+        f"make this kind of network from {features} features to {outputs} outputs."
+    )
 
 
 def of_network(network: Architecture, parameters: Parameters, state: TrainState) -> Attributes:
-    found = {PARAMETERS[name]: arrays for name, arrays in network.grouped(parameters).items()}
-    sizes = {"n_layers_": len(network.sizes), "n_outputs_": network.widths[-1]}
-    return found | sizes | _given(dict(zip(PREPROCESSOR, state.preprocessor, strict=False)))
+    found: Attributes = {
+        PARAMETERS[name]: arrays for name, arrays in network.grouped(parameters).items()
+    }
+    if state.preprocessor is not _NO_PREPROCESSING:
+        found |= _given(dict(zip(PREPROCESSOR, state.preprocessor, strict=False)))
+    return found | {"n_layers_": len(network.sizes), "n_outputs_": network.sizes[-1]}
 
 
 def of_history(earlier: Attributes, state: TrainState, config: TrainConfig) -> Attributes:

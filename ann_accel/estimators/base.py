@@ -1,8 +1,6 @@
 """What all estimators share: all-or-nothing changes, pickling, the backend and the reader."""
 
 from collections.abc import Iterable
-from functools import lru_cache
-from types import NoneType
 from typing import Any, Self
 
 import numpy as np
@@ -26,7 +24,6 @@ _READING_METHODS = (
     *("predict", "predict_proba", "predict_log_proba", "decision_function", "score"),
     *("hidden_activations", "as_problem", "to_sklearn"),
 )
-_cpu_backend = lru_cache(maxsize=64, typed=True)(backends.select)
 
 
 class BaseModel(QuickValidation):
@@ -89,10 +86,7 @@ class BaseModel(QuickValidation):
 
     def _backend(self, X: Any = None) -> backends.Backend:
         """Under "auto", a GPU is taken at once only for data that is on one."""
-        precision = getattr(self, "precision", None)
-        is_usual = self.jit in ("auto", False) and type(self.n_threads) in (int, NoneType)
-        if self.backend == "cpu" and is_usual:  # Nothing needs looking for.
-            return _cpu_backend("cpu", self.jit, self.n_threads, precision)
+        precision = self.__dict__.get("precision")
         starts_on_cpu = self.backend == "auto" and not is_resident(X)
         return backends.select(self.backend, self.jit, self.n_threads, precision, starts_on_cpu)
 

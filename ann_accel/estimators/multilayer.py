@@ -113,8 +113,8 @@ class MultilayerEstimator(NetworkEstimator):
                 f'probabilities of loss="{self.loss}".'
             )
         sklearn_compat.complete_mlp(theirs, encoder)
-        _fold_scaling(attributes.to_preprocessor(self.__dict__, fills=False), theirs)
-        if not self._fills():
+        _fold_scaling(attributes.to_preprocessor(self.__dict__), theirs)
+        if not attributes.fills(self.__dict__):
             return theirs
         imputer = SimpleImputer().fit(self.fill_values_[None])
         if (names := vars(theirs).pop("feature_names_in_", None)) is not None:

@@ -28,7 +28,7 @@ from ann_accel.estimators import attributes, sharing
 from ann_accel.estimators.parameters import NetworkParameters
 from ann_accel.estimators.progress import FitProgress
 from ann_accel.estimators.saving import is_fitted_attribute
-from ann_accel.estimators.sklearn_compat import CALLBACKS
+from ann_accel.estimators.sklearn_compat import CALLBACKS, has_callbacks
 from ann_accel.io.storage import PathLike
 from ann_accel.process_group import ProcessGroup
 from ann_accel.training.checkpoint import Checkpoint
@@ -125,12 +125,13 @@ class NetworkEstimator(CallbackSupportMixin, NetworkParameters, metaclass=ABCMet
 
     def _fit(self, call: FitArguments) -> Self:
         with sharing.exclusive_fit(self):
-            notes = self._train_and_publish(call)
+            # The decorator that serves callbacks would slow a one-row call that has none.
+            fit = NetworkEstimator._train_and_publish
+            notes = (with_callbacks(fit) if has_callbacks(self) else fit)(self, call)
         for note in notes:
             warnings.warn(note, stacklevel=3)
         return self
 
-    @with_callbacks
     def _train_and_publish(self, call: FitArguments) -> list[Warning]:
         """Read the dataset, build the network, train it and publish it. Return the warnings."""
         before = self._copy()  # Another thread may call `set_params` at any time.
@@ -354,11 +355,8 @@ class NetworkEstimator(CallbackSupportMixin, NetworkParameters, metaclass=ABCMet
         return self._reader(self._backend(X)).comparisons((X, y, sample_weight), self.predict)
 
     def _reader(self, backend: Backend, is_new: bool = False, is_fitting: bool = False) -> Reader:
-        fills = None if is_new else self._members()[0]._fills()
+        fills = None if is_new else attributes.fills(self._members()[0].__dict__)
         return Reader(backend, self._columns(is_new), self.max_memory, self.missing, fills)
-
-    def _fills(self) -> bool:
-        return self.missing != "error" and getattr(self, "fill_values_", None) is not None
 
     def _members(self) -> list[Self]:
         is_ensemble = "estimators_" in self.__dict__ and "coefs_" not in self.__dict__
@@ -372,34 +370,12 @@ class NetworkEstimator(CallbackSupportMixin, NetworkParameters, metaclass=ABCMet
             )
 
     def _fitted_network(self, like: Architecture | None = None) -> FittedNetwork:
-        """Return the network as it stands, for users may have edited it, after checking its shapes.
-
-        `like` is the network that training is about to go on with.
-        """
-        groups, network, parameters = attributes.to_parameter_groups(self.__dict__), None, None
-        weights, biases = groups.get("weights"), groups.get("bias")
-        if weights and biases and weights[0].ndim:
-            sizes = weights[0].shape[0], *[bias.size for bias in biases]
-            network = self._network(sizes)
-            parameters = network.ungrouped(groups)
-        features, outputs = getattr(self, "n_features_in_", None), getattr(self, "n_outputs_", None)
-        if not (
-            network
-            and parameters
-            and tuple([array.shape for array in parameters.values()]) == network.shapes
-            and features in (None, sizes[0])
-            and outputs in (None, sizes[-1])
-        ):
-            shapes = [array.shape for arrays in groups.values() for array in arrays]
+        """Return the network. `like` is the one that training is about to go on with."""
+        fitted = attributes.to_fitted_network(self.__dict__, self._network)
+        if like and like.sizes != (own := fitted.network.sizes):
+            cause = "y's columns" if like.sizes[:-1] == own[:-1] else "hidden_layer_sizes"
             raise ValueError(
-                f"coefs_ and intercepts_ have the shapes {shapes}, which do not make this kind of "
-                f"network from {features} features to {outputs} outputs."
+                f"Training cannot carry on: the model has layers of {own} units, but {cause} would "
+                f"make that {like.sizes}. {_START_AGAIN}"
             )
-        if like and like.shapes != network.shapes:
-            cause = "y's columns" if like.sizes[:-1] == network.sizes[:-1] else "hidden_layer_sizes"
-            raise ValueError(
-                f"Training cannot carry on: the model has layers of {network.sizes} units, but "
-                f"{cause} would make that {like.sizes}. {_START_AGAIN}"
-            )
-        preprocessor = attributes.to_preprocessor(self.__dict__, self._fills())
-        return FittedNetwork(network, parameters, preprocessor)
+        return fitted

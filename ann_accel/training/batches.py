@@ -43,11 +43,13 @@ def consecutive_steps(
 
 def scalar_table(n_steps: int, columns: Sequence[Any]) -> NDArray[np.float64]:
     """Make each step's scalars from numbers, and from vectors with an entry for each step."""
-    varying = [i for i, column in enumerate(columns) if isinstance(column, np.ndarray)]
+    if n_steps == 1:  # This way is quicker, which shows in a call with one row.
+        return np.array([[c[0] if type(c) is np.ndarray else c for c in columns]], np.float64)
     scalars = np.empty((n_steps, len(columns)))
-    scalars[:] = [0.0 if i in varying else column for i, column in enumerate(columns)]
-    for i in varying:
-        scalars[:, i] = columns[i]
+    scalars[:] = [0.0 if isinstance(column, np.ndarray) else column for column in columns]
+    for i, column in enumerate(columns):
+        if isinstance(column, np.ndarray):
+            scalars[:, i] = column
     return scalars
 
 

@@ -47,17 +47,15 @@ class Predictor(NamedTuple):
             function = Averaged(Predict(first.network, readout), count)
             return self._run(function, self.members, inputs, keep_on_device)
 
-        def output(member: FittedNetwork) -> Any:
-            outputs = self._run(Predict(member.network, readout), [member], inputs, keep_on_device)
-            return member.preprocessor.unscale_targets(outputs)
-
         if count == 1:
-            return output(first)
+            outputs = self._run(Predict(first.network, readout), [first], inputs, keep_on_device)
+            return first.preprocessor.unscale_targets(outputs)
+        alone = (Predictor([member], self.backend) for member in self.members)
+        each = (predictor.predict(readout, inputs, keep_on_device) for predictor in alone)
         with self.backend.library.scope():  # The members share one upload.
-            total = output(first)
+            total = next(each)
             with own_device(total):
-                add = np.logaddexp if is_logarithm else np.add
-                total = reduce(add, map(output, self.members[1:]), total)
+                total = reduce(np.logaddexp if is_logarithm else np.add, each, total)
                 return total - math.log(count) if is_logarithm else total / count
 
     def hidden_activations(self, layer: int, inputs: Examples, keep_on_device: bool) -> Any:
@@ -72,7 +70,7 @@ class Predictor(NamedTuple):
         if precision := self.backend.precision:
             dtype = np.dtype(PRECISIONS[precision])
         else:
-            dtype = float_dtype(np.result_type(inputs.X.dtype, arrays[0].dtype))
+            dtype = float_dtype(np.promote_types(inputs.X.dtype, arrays[0].dtype))
         state = [np.asarray(array, dtype) for array in arrays]
         inputs = preprocessor.inputs(inputs, dtype)
         return run_forward(self.backend, step, network, state, inputs, None, keep_on_device)

@@ -139,8 +139,8 @@ class Stepper:
         """Tabulate the next batches, from their places, their divisors and their own weights."""
         config, own = self._problem.config, self._state.optimizer
         numbers = np.arange(own.updates + 1, own.updates + 1 + len(first_rows))
-        shares = first_rows / self._state.n_rows
-        rates = config.schedule.rates(np, own.epochs, shares, own.samples, own.rate_cuts)
+        place = own.epochs, first_rows, self._state.n_rows
+        rates = config.schedule.rates(np, *place, own.samples, own.rate_cuts)
         loss = self._problem.loss_scalars(divisors)
         if config.dropout:
             counters = (numbers + own.dropout_seed).astype(np.uint32)
