@@ -1,5 +1,6 @@
 """Where a job runs: the choice of device, and of eager or compiled execution."""
 
+import gc
 import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -41,6 +42,22 @@ def _has_compiler() -> bool:
     return find_spec("llvmlite") is not None
 
 
+@cache
+def _import_cpu_compiler() -> None:
+    """Import llvmlite and the code generators, with the garbage collector paused.
+
+    They create enough objects to trigger a full collection, which takes longer than the import.
+    """
+    with IMPORT_LOCK:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            import_module(f"{__name__}.cpu.runner")
+        finally:
+            if was_enabled:
+                gc.enable()
+
+
 class Backend(NamedTuple):
     """A device that is known to work, and the user's settings for it. Made by `select`."""
 
@@ -67,8 +84,8 @@ class Backend(NamedTuple):
         if not compiled:
             return partial(eager.load, self.library, self.n_threads)
         if self.name == "cpu":
-            with IMPORT_LOCK:
-                from ann_accel.backends.cpu import runner as cpu
+            _import_cpu_compiler()
+            from ann_accel.backends.cpu import runner as cpu
 
             return partial(cpu.load, self.n_threads, precision=self.precision)
         with IMPORT_LOCK:
@@ -81,6 +98,7 @@ class Backend(NamedTuple):
         """A card is kept waiting by a slow shuffle, however its own work runs."""
         if not ((compiled or self.name == "cuda") and _has_compiler()):
             return np.random.RandomState.shuffle
+        _import_cpu_compiler()
         with IMPORT_LOCK:
             from ann_accel.backends.cpu.shuffle import shuffle
 

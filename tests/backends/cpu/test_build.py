@@ -1,5 +1,6 @@
 """Code from the disk cache is the code that would have been compiled, and gives the same bits."""
 
+import gc
 import os
 import shutil
 import subprocess
@@ -14,7 +15,7 @@ from numpy.testing import assert_allclose, assert_equal
 from random_jobs import random_case, random_sparse_case, results
 
 import ann_accel
-from ann_accel.backends import compiled
+from ann_accel.backends import _import_cpu_compiler, compiled
 from ann_accel.backends.cpu import build, program, runner
 from ann_accel.backends.cpu.target import Target
 from ann_accel.backends.interface import Job, Steps
@@ -188,3 +189,13 @@ def test_the_code_does_not_depend_on_how_many_threads_compile_it(compiles, monke
         assert thread.called == (n_threads > 1)
     assert objects[0] == objects[1]
     assert threading.active_count() == before
+
+
+@pytest.mark.parametrize("collects", [False, True])
+def test_importing_the_compiler_leaves_the_garbage_collector_as_it_was(collects):
+    (gc.enable if collects else gc.disable)()
+    try:
+        _import_cpu_compiler.__wrapped__()
+        assert gc.isenabled() == collects
+    finally:
+        gc.enable()
