@@ -159,7 +159,7 @@ class EagerRunner:
     def read(self, part: slice, last: bool = False) -> list[NDArray[Any]]:
         done, state = self._progress
         copy = None if last and done else True  # Steps make new arrays, which need no copy.
-        arrays = self._library.fetch(state[part])
+        arrays = state[part] if self._library is NUMPY else self._library.fetch(state[part])
         return [np.array(array, self._host_dtype, copy=copy, order="C") for array in arrays]
 
     def peek(self, part: slice) -> Sequence[Any]:
@@ -167,7 +167,7 @@ class EagerRunner:
 
     def write(self, state: Sequence[Any], first: int = 0) -> None:
         done, old = self._progress
-        new = map(self._library.upload, state)
+        new = state if self._library is NUMPY else map(self._library.upload, state)
         self._progress = (done, [*old[:first], *new, *old[first + len(state) :]])
 
 

@@ -87,6 +87,8 @@ def class_weights(
 
     `count` gives each class's total sample weight.
     """
+    if setting is None:
+        return np.ones(len(classes))
     if isinstance(setting, str):
         if partial:
             raise ValueError(
@@ -95,7 +97,7 @@ def class_weights(
             )
         totals = count()
         return totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, totals.max())
-    given = all_to_host(setting) if setting else {}
+    given = all_to_host(setting)
     labels = classes.tolist()
     # A fold may lack a class, so an unknown key is an error only if some class has no key.
     unknown = given.keys() - set(labels)
@@ -121,13 +123,16 @@ def encode(y: NDArray[Any], found: NDArray[Any], classes: NDArray[Any]) -> NDArr
             )
         return y
     number_of = {label: number for number, label in enumerate(classes.tolist())}
-    if not all(label in number_of for label in found.tolist()):
+    numbers = list(map(number_of.get, found.tolist()))
+    if None in numbers:
         raise ValueError(
             f"`y` has classes not in `self.classes_`. `self.classes_` has {classes}. "
             f"'y' has {found}."
         )
-    numbers = np.array([number_of[label] for label in found.tolist()])
-    codes = np.empty((len(y), 1), np.min_scalar_type(len(classes) - 1))
+    table = np.array(numbers, np.min_scalar_type(len(classes) - 1))
+    if len(y) == 1:
+        return table[:, None]
+    codes = np.empty((len(y), 1), table.dtype)
     for first, chunk in chunks(y):
-        codes[first : first + len(chunk), 0] = numbers[found.searchsorted(chunk)]
+        codes[first : first + len(chunk), 0] = table[found.searchsorted(chunk)]
     return codes

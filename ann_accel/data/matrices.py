@@ -224,6 +224,8 @@ def float_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 def for_precision(matrix: Any, dtype: np.dtype[Any], name: str = "X") -> Any:
     """Check that the numbers fit the dtype. Only sparse values are converted up front."""
+    if matrix.dtype is dtype:
+        return matrix
     sparse = scipy.sparse.issparse(matrix)
     numbers = matrix.data if sparse else matrix
     if numbers.dtype.kind == "f" and numbers.itemsize > dtype.itemsize:

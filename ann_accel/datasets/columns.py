@@ -45,6 +45,8 @@ class Columns:
 
     def check(self, given: Any, width: int) -> None:
         """Refuse an X with other columns than the first, in scikit-learn's words."""
+        if self.is_new and type(given) is np.ndarray:
+            self.count, self.is_new = width, False
         if not self.is_new and self._is_usual(given, width):
             return
         holder = _placeholder(self.model_name)()

@@ -43,6 +43,8 @@ class Examples(NamedTuple):
     def stays_sparse(self) -> bool:
         """Whether compiled code should multiply by X entry by entry. It cannot centre it so."""
         X = self.X
+        if type(X) is np.ndarray:
+            return False
         spread = SPREAD_IN_PREDICTION if self.y is None else SPREAD_IN_TRAINING
         wide = scipy.sparse.issparse(X) and X.shape[1] > spread * (X.nnz / X.shape[0] + 4)
         return wide and not self.transform

@@ -44,7 +44,7 @@ class Preprocessor(NamedTuple):
         """Return the examples with X as steps of this dtype take it."""
         X, center = examples.X, self.input_mean
         if self.encoding:
-            return examples._replace(transform=self.encoding)
+            return Examples(*examples[:5], self.encoding)
         if center is None:
             converted = for_precision(X, dtype)
             return examples if converted is X else examples._replace(X=converted)
@@ -80,8 +80,9 @@ class Preprocessor(NamedTuple):
         """Undo `scale_targets`, in place unless float32 would be too coarse."""
         if self.target_scale is None:
             return outputs
-        widen = (abs(self.target_mean) > LARGE_OFFSET * self.target_scale).any()
-        return affine(outputs, self.target_scale, self.target_mean, widen)
+        mean, scale = self.target_mean, self.target_scale
+        widen = outputs.itemsize < 8 and (abs(mean) > LARGE_OFFSET * scale).any()
+        return affine(outputs, scale, mean, widen)
 
 
 class PreprocessingConfig(NamedTuple):

@@ -276,6 +276,8 @@ class NetworkParameters(BaseModel):
 
 
 def hidden_sizes(sizes: Any) -> list[int]:
+    if type(sizes) is tuple and set(map(type, sizes)) == {int} and min(sizes) > 0:
+        return list(sizes)  # The general way would slow a one-row call.
     sizes = all_to_host(sizes)
     listed = list(sizes) if np.iterable(sizes) else [sizes]
     if not all(isinstance(size, Integral) and int(size) > 0 for size in listed):

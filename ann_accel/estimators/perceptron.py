@@ -291,6 +291,8 @@ class Perceptron(ClassifierMixin, BaseModel):
 
 
 def _dense(weights: Any) -> NDArray[Any]:
+    if type(weights) is np.ndarray:
+        return weights
     weights = host_array(weights)
     return weights.toarray() if scipy.sparse.issparse(weights) else np.asarray(weights)
 

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.sparse
 
 from ann_accel.core.architecture import Architecture
 from ann_accel.datasets.examples import Examples
@@ -84,7 +83,7 @@ class Workload:
         self.length = X.shape[0] / examples.n_rows  # of a sequence, on average
         # The multiply-adds of one row's forward pass, apart from and with a sparse X's entries.
         self.dense, self.scattered = self.weights, 0
-        if scipy.sparse.issparse(X):
+        if hasattr(X, "nnz"):
             self.dense -= X.shape[1] * self.widths[0]
             self.scattered = X.nnz * self.widths[0] // X.shape[0] + 1
 

@@ -128,7 +128,7 @@ def _prepare_state(
     state.parameters = {name: np.asarray(array, dtype) for name, array in state.parameters.items()}
     state.optimizer = optimizer = group.broadcast(state.optimizer)
     optimizer.moments = {  # They are of no use if the user has since changed the layers.
-        name: [np.asarray(array, dtype) for array in arrays]
+        name: arrays if arrays[0].dtype is dtype else [np.asarray(a, dtype) for a in arrays]
         for name, arrays in optimizer.moments.items()
         if tuple([array.shape for array in arrays]) == network.shapes
     }

@@ -18,7 +18,7 @@ from ann_accel.training.context import Context
 from ann_accel.training.epochs import run_epochs
 from ann_accel.training.pacing import LEAD_SECONDS, Pacer
 from ann_accel.training.state import all_finite
-from ann_accel.training.stopping import update_patience
+from ann_accel.training.stopping import stale_epochs
 
 Floats = NDArray[np.float64]
 
@@ -78,7 +78,7 @@ class PerSampleTrainer:
         if self._penalized:
             units.squares[:], units.sizes[:] = (norm[:, 0] for norm in norms(np, self._wide[0]))
         self._active = np.arange(n)
-        self._stale, self._reference = np.zeros(n), np.full(n, -np.inf)
+        self._stale, self._best = np.zeros(n), np.full(n, -np.inf)
         self._scale, self._owed = 1.0, 0.0
         self.mistakes: list[NDArray[np.int64]] = []
 
@@ -166,7 +166,7 @@ class PerSampleTrainer:
             line = f"{self.mistakes[-1].sum()} mistakes, objective = {costs.mean():.6f}"
             validation = f", validation score = {scores.mean():.6f}" if self._score else ""
             self._context.callback.log(f"Epoch {len(self.mistakes)}: {line}{validation}")
-        tol = self._config.tol
-        self._stale, self._reference = update_patience(self._stale, self._reference, scores, tol)
+        self._stale = stale_epochs(self._stale, self._best, scores, self._config.tol)
+        self._best = np.maximum(self._best, scores)
         self._active = active[self._stale[active] <= self._config.patience]
         return not len(self._active)

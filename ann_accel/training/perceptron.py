@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.sparse
 from numpy.typing import NDArray
 
 from ann_accel.backends import Backend
@@ -57,7 +56,7 @@ def train_perceptron(
     examples, backend, dtype = dataset.examples, context.backend, config.dtype
     assert isinstance(dataset.encoder, ClassEncoder)
     check_weights(examples.weight)
-    if scipy.sparse.issparse(examples.X) and not examples.X.has_canonical_format:
+    if not getattr(examples.X, "has_canonical_format", True):
         examples = examples._replace(X=examples.X.copy())
         examples.X.sum_duplicates()
     first, widen = _first_units(dataset.encoder.classes, examples.y[:, 0], config, *start), None
@@ -84,13 +83,14 @@ def train_perceptron(
 
     if max(abs(weights).max(), abs(bias).max()) > np.finfo(dtype).max:
         raise ValueError(f"The weights overflow {dtype}. Scale the inputs, or lower eta0.")
-    mistakes, worst, warning = np.array(trainer.mistakes), trainer.mistakes[-1].max(), None
+    mistakes, warning = np.array(trainer.mistakes), None
+    worst = 0 if is_separated or len(mistakes) < 2 else mistakes[-1].max()
     if was_cut_short and config.patience < np.inf:
         warning = (
             "Maximum number of iteration reached before convergence. Consider increasing "
             "max_iter to improve the fit."
         )
-    elif len(mistakes) > 1 and not is_separated and worst >= INSEPARABLE_SHARE * sampler.n_rows:
+    elif worst >= INSEPARABLE_SHARE * sampler.n_rows:
         warning = (
             f"The perceptron did not separate the classes: its last epoch got {worst} of "
             f"{sampler.n_rows} rows wrong. If they are not linearly separable, as XOR is not, use "

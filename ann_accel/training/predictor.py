@@ -44,11 +44,13 @@ class Predictor(NamedTuple):
         """Return the members' mean output. Logarithms are averaged as their numbers would be."""
         first, count = self.members[0], len(self.members)
         if first.preprocessor.encoding:  # The members share it, so one step runs them all.
-            function = Averaged(Predict(first.network, readout), count)
-            return self._run(function, self.members, inputs, keep_on_device)
+            step = Averaged(Predict(first.network, readout), count)
+            state = [array for member in self.members for array in member.parameters.values()]
+            inputs = first.preprocessor.inputs(inputs, state[0].dtype)
+            return run_forward(self.backend, step, first.network, state, inputs)
 
         if count == 1:
-            outputs = self._run(Predict(first.network, readout), [first], inputs, keep_on_device)
+            outputs = self._run(Predict(first.network, readout), inputs, keep_on_device)
             return first.preprocessor.unscale_targets(outputs)
         alone = (Predictor([member], self.backend) for member in self.members)
         each = (predictor.predict(readout, inputs, keep_on_device) for predictor in alone)
@@ -60,13 +62,11 @@ class Predictor(NamedTuple):
 
     def hidden_activations(self, layer: int, inputs: Examples, keep_on_device: bool) -> Any:
         function = HiddenOutput(self.members[0].network, layer)
-        return self._run(function, self.members, inputs, keep_on_device)
+        return self._run(function, inputs, keep_on_device)
 
-    def _run(
-        self, step: Step, members: Sequence[FittedNetwork], inputs: Examples, keep_on_device: bool
-    ) -> Any:
-        network, _, preprocessor = members[0]
-        arrays = [array for member in members for array in member.parameters.values()]
+    def _run(self, step: Step, inputs: Examples, keep_on_device: bool) -> Any:
+        ((network, parameters, preprocessor),) = self.members
+        arrays = list(parameters.values())
         if precision := self.backend.precision:
             dtype = np.dtype(PRECISIONS[precision])
         else:

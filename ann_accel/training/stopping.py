@@ -8,8 +8,6 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ann_accel.training.callbacks import Callback
 from ann_accel.training.config import TrainConfig
 from ann_accel.training.state import HostArrays, TrainState, all_finite
@@ -50,8 +48,8 @@ def no_improvement(
 ) -> bool:
     """Stop once patience runs out, unless the adaptive schedule can cut the rate instead."""
     own = state.optimizer
-    stale, best = update_patience(own.stale_epochs, own.score_to_beat, epoch.score, config.tol)
-    own.stale_epochs, own.score_to_beat = int(stale), float(best)
+    own.stale_epochs = stale_epochs(own.stale_epochs, own.score_to_beat, epoch.score, config.tol)
+    own.score_to_beat = max(own.score_to_beat, epoch.score)
     if own.stale_epochs <= config.patience:
         return False
     rate = config.schedule.rate_after_cut(own.rate_cuts)
@@ -70,12 +68,12 @@ def no_improvement(
 STOPPING_RULES = [divergence, no_improvement]
 
 
-def update_patience(stale: Any, best: Any, score: Any, tol: float) -> tuple[Any, Any]:
-    """Return the epochs since a score last beat the best before it by `tol`, and the new best.
+def stale_epochs(stale: Any, best: Any, score: Any, tol: float) -> Any:
+    """Return the epochs since a score last beat the best before it by `tol`.
 
     The arguments are numbers, or arrays with an entry for each unit of a perceptron.
     """
-    return (stale + 1) * (score < best + tol), np.maximum(best, score)
+    return (stale + 1) * (score < best + tol)
 
 
 def has_diverged(loss: float, first_loss: float, largest_weight: Callable[[], float]) -> bool:
