@@ -91,18 +91,18 @@ def check_gradients(
         raise ValueError(f"{step=} must be positive, and {alpha=} must not be negative.")
     # The cap on reported log-losses would flatten the cost where the gradient is not flat.
     problem = problem._replace(config=problem.config._replace(alpha=alpha, caps_loss=False))
-    random = check_random_state(random_state)
-    return check_problem(problem, [*parameters.values()], max_parameters, step, random)
+    return check_problem(problem, parameters, max_parameters, step, random_state)
 
 
 def check_problem(
     problem: Problem,
-    parameters: HostArrays,
-    max_parameters: int,
-    step: float,
-    random: np.random.RandomState,
+    named: Parameters,
+    max_parameters: int = 100,
+    step: float = STEP,
+    random_state: Any = 0,
 ) -> GradientCheck:
-    """Check the gradient of any network. The arguments are as for `check_gradients`."""
+    """Check the gradient of any network at some parameters, as `check_gradients` does."""
+    parameters, random = list(named.values()), check_random_state(random_state)
     with FullGradient(problem) as full_gradient:
         gradient = full_gradient(parameters)[1]
     entries = []

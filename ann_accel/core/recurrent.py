@@ -30,7 +30,8 @@ class Recurrent(Architecture):
     head : Dense
         The output layer.
     fed_back : Output or None
-        The function of the logits that the cells get back in place of their own states.
+        The function of the logits that the cells get back in place of their own states. Each
+        must then be a `SimpleCell`, which keeps no other memory.
     stepwise : bool
         Whether each time step has a target, and not only each sequence's last.
     dropout : bool

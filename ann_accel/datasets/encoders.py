@@ -156,4 +156,10 @@ class ClassEncoder:
         return float(np.average((y == decisions).all(axis=1), weights=weight))
 
 
+def two_sided(p: Any) -> Matrix:
+    """Spread a single output over the columns of two classes, as 1 - p and p."""
+    p = to_host(p)
+    return np.hstack([1 - p, p]) if p.shape[1] == 1 else p
+
+
 Encoder = ClassEncoder | RegressionEncoder

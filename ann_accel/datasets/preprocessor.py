@@ -84,6 +84,19 @@ class Preprocessor(NamedTuple):
         widen = outputs.itemsize < 8 and (abs(mean) > LARGE_OFFSET * scale).any()
         return affine(outputs, scale, mean, widen)
 
+    def fold_into(self, weights: list[Any], biases: list[Any], output: str) -> None:
+        """Change a multilayer network's arrays so that it needs no scaling of X or y."""
+        if self.input_mean is not None:  # A large mean cancels against the sums, so use float64.
+            weights[:] = [array.astype(np.float64) for array in weights]
+            biases[:] = [array.astype(np.float64) for array in biases]
+            weights[0] /= self.input_scale[:, None]
+            biases[0] -= self.input_mean @ weights[0]
+        if self.target_scale is not None and output == "exp":
+            biases[-1] += np.log(self.target_scale)
+        elif self.target_scale is not None:
+            weights[-1] *= self.target_scale
+            biases[-1] = biases[-1] * self.target_scale + self.target_mean
+
 
 class PreprocessingConfig(NamedTuple):
     """The estimators' parameters of these names."""

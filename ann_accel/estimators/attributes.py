@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from sklearn.base import BaseEstimator
 
 from ann_accel.core.architecture import Architecture
 from ann_accel.data.resident import to_host
@@ -36,6 +37,7 @@ LEARNED = frozenset(
         *PREPROCESSOR,
     )
 )
+_OF_ALL_MEMBERS = ("n_layers_", "n_outputs_", "n_iter_", "t_")  # An ensemble has the largest.
 _NO_PREPROCESSING = Preprocessor(standardizes=False)
 
 
@@ -124,19 +126,11 @@ def of_history(earlier: Attributes, state: TrainState, config: TrainConfig) -> A
         found["validation_loss_curve_"] = held_out + history.validation_losses
     best = earlier.get("best_loss_") if config.is_partial else None
     lowest = min([math.inf if best is None else best, *losses])
-    found["loss_curve_"], found["best_loss_"] = (
-        curve + losses,
-        None if config.early_stopping else lowest,
-    )
+    found["loss_curve_"] = curve + losses
+    found["best_loss_"] = None if config.early_stopping else lowest
     return found | {"validation_scores_": scores, "best_validation_score_": best_score}
 
 
-def of_ensemble(members: list[Any]) -> Attributes:
-    return {
-        "estimators_": members,
-        "n_layers_": members[0].n_layers_,
-        "n_outputs_": members[0].n_outputs_,
-        "n_iter_": max(member.n_iter_ for member in members),
-        "t_": max(member.t_ for member in members),
-        "loss_": float(np.mean([member.loss_ for member in members])),
-    }
+def of_ensemble(members: list[BaseEstimator]) -> Attributes:
+    found = {name: max(getattr(each, name) for each in members) for name in _OF_ALL_MEMBERS}
+    return found | {"loss_": float(np.mean([m.loss_ for m in members])), "estimators_": members}

@@ -1,6 +1,7 @@
 """What all estimators share: all-or-nothing changes, pickling, the backend and the reader."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 import numpy as np
@@ -79,6 +80,14 @@ class BaseModel(QuickValidation):
     def _publish(self, before: Self, after: Self) -> None:
         """Make the changes from one copy to the other, in a step that no thread sees half done."""
         sharing.publish(self, before.__dict__, after.__dict__)
+
+    @contextmanager
+    def _transaction(self, without: Iterable[str] = ()) -> Iterator[Self]:
+        """Yield a copy to change, and publish it unless there is an error."""
+        with sharing.training_lock(self):
+            before = self._copy()
+            yield (after := before._copy(without=without))
+            self._publish(before, after)
 
     def _settings_text(self, without: tuple[str, ...]) -> dict[str, str]:
         parameters = all_to_host(self.get_params(deep=False)).items()

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-import numpy as np
 from numpy.typing import NDArray
 from sklearn.base import ClassifierMixin
 from sklearn.utils import Tags
@@ -11,15 +10,11 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from ann_accel.data.metrics import accuracy
-from ann_accel.data.resident import to_host
-from ann_accel.datasets.encoders import CLASSIFIER_LOSSES, ClassEncoder, RegressionEncoder
+from ann_accel.datasets import encoders
+from ann_accel.datasets.encoders import ClassEncoder, RegressionEncoder
 from ann_accel.estimators.multilayer import MultilayerEstimator
-from ann_accel.estimators.network_estimator import (
-    FitArguments,
-    NetworkEstimator,
-    has_stochastic_solver,
-)
-from ann_accel.estimators.parameters import CONSTRAINTS, documented
+from ann_accel.estimators.network_estimator import NetworkEstimator, has_stochastic_solver
+from ann_accel.estimators.parameters import CONSTRAINTS, FitArguments, documented
 from ann_accel.estimators.saving import saveable
 from ann_accel.estimators.sklearn_compat import StrOptions
 from ann_accel.forking import cached_property
@@ -52,7 +47,7 @@ class Classifier(ClassifierMixin, NetworkEstimator):
 
     _parameter_constraints: ClassVar = {
         **CONSTRAINTS,
-        "loss": [StrOptions(set(CLASSIFIER_LOSSES))],
+        "loss": [StrOptions(set(encoders.CLASSIFIER_LOSSES))],
         "class_weight": CLASS_WEIGHT,
     }
     _sparse_labels = False
@@ -86,7 +81,8 @@ class Classifier(ClassifierMixin, NetworkEstimator):
         if self.out_activation_ in ("softmax", "logistic"):
             return self._predict(X, readouts.probability)
         # As in scikit-learn, setting `out_activation_` to "identity" gives the logits.
-        return self._predict(X, RegressionEncoder.decision(self.out_activation_), _two_sided)
+        readout = RegressionEncoder.decision(self.out_activation_)
+        return self._predict(X, readout, encoders.two_sided)
 
     def predict_log_proba(self, X: Any) -> NDArray[Any]:
         """Return the logarithm of `predict_proba`, which is finite even where that is zero."""
@@ -105,11 +101,6 @@ class Classifier(ClassifierMixin, NetworkEstimator):
             check_is_fitted(self, "classes_")
         known = self.classes_, self._multilabel, self._sparse_labels
         return ClassEncoder(self.loss, *known, *listing)
-
-
-def _two_sided(outputs: Any) -> Any:
-    outputs = to_host(outputs)
-    return np.hstack([1 - outputs, outputs]) if outputs.shape[1] == 1 else outputs
 
 
 @saveable

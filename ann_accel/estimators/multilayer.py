@@ -1,6 +1,7 @@
 """What only the multilayer estimators have: their network, and conversion with scikit-learn's."""
 
 import copy
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -15,7 +16,6 @@ from ann_accel.core.architecture import Architecture
 from ann_accel.core.sequential import multilayer
 from ann_accel.data.resident import all_to_host
 from ann_accel.datasets.encoders import ClassEncoder
-from ann_accel.datasets.preprocessor import Preprocessor
 from ann_accel.estimators import attributes, sklearn_compat
 from ann_accel.estimators.network_estimator import NetworkEstimator
 from ann_accel.estimators.saving import WEIGHTS
@@ -36,11 +36,9 @@ _THEIR_ACTIVATIONS = ("identity", "logistic", "tanh", "relu")
 
 
 def _copy_fitted(source: BaseEstimator, destination: BaseEstimator) -> None:
-    for name in _FITTED:
-        if hasattr(source, name):
-            value = getattr(source, name)
-            value = all_to_host(value) if name in WEIGHTS else value
-            setattr(destination, name, copy.deepcopy(value))
+    for name in filter(partial(hasattr, source), _FITTED):
+        value = getattr(source, name)
+        setattr(destination, name, copy.deepcopy(all_to_host(value) if name in WEIGHTS else value))
 
 
 def _shared_parameters(source: BaseEstimator, theirs: BaseEstimator) -> dict[str, Any]:
@@ -113,27 +111,11 @@ class MultilayerEstimator(NetworkEstimator):
                 f'probabilities of loss="{self.loss}".'
             )
         sklearn_compat.complete_mlp(theirs, encoder)
-        _fold_scaling(attributes.to_preprocessor(self.__dict__), theirs)
+        scaling = attributes.to_preprocessor(self.__dict__)
+        scaling.fold_into(theirs.coefs_, theirs.intercepts_, self.out_activation_)
         if not attributes.fills(self.__dict__):
             return theirs
         imputer = SimpleImputer().fit(self.fill_values_[None])
         if (names := vars(theirs).pop("feature_names_in_", None)) is not None:
             imputer.feature_names_in_ = names
         return make_pipeline(imputer, theirs)
-
-
-def _fold_scaling(scaling: Preprocessor, theirs: BaseEstimator) -> None:
-    """Fold it into the weights in float64, since a large mean cancels against the first sums."""
-    coefs, intercepts = theirs.coefs_, theirs.intercepts_
-    if scaling.input_mean is not None:
-        coefs[:] = [array.astype(np.float64) for array in coefs]
-        intercepts[:] = [array.astype(np.float64) for array in intercepts]
-        coefs[0] /= scaling.input_scale[:, None]
-        intercepts[0] -= scaling.input_mean @ coefs[0]
-    if scaling.target_scale is None:
-        return
-    if theirs.out_activation_ == "exp":
-        intercepts[-1] += np.log(scaling.target_scale)
-    else:
-        coefs[-1] *= scaling.target_scale
-        intercepts[-1] = intercepts[-1] * scaling.target_scale + scaling.target_mean

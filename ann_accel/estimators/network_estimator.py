@@ -5,10 +5,9 @@ import warnings
 from abc import ABCMeta, abstractmethod
 from collections.abc import Callable, Iterator
 from functools import partial
-from numbers import Integral, Real
-from typing import Any, NamedTuple, Self
+from numbers import Integral
+from typing import Any, Self, cast
 
-import numpy as np
 from sklearn.callback import CallbackSupportMixin, with_callbacks
 from sklearn.metrics import get_scorer
 from sklearn.utils import Tags
@@ -20,12 +19,11 @@ from ann_accel.datasets.columns import Data
 from ann_accel.datasets.dataset import Dataset
 from ann_accel.datasets.encoders import Encoder
 from ann_accel.datasets.examples import Examples
-from ann_accel.datasets.loading import NO_VALIDATION, LoadOptions, is_given, load_dataset
+from ann_accel.datasets.loading import LoadOptions, load_dataset
 from ann_accel.datasets.reader import Reader
 from ann_accel.datasets.sampler import SamplerState
-from ann_accel.datasets.training_rows import TrainingRows
 from ann_accel.estimators import attributes, sharing
-from ann_accel.estimators.parameters import NetworkParameters
+from ann_accel.estimators.parameters import FitArguments, NetworkParameters
 from ann_accel.estimators.progress import FitProgress
 from ann_accel.estimators.saving import is_fitted_attribute
 from ann_accel.estimators.sklearn_compat import CALLBACKS, has_callbacks
@@ -34,9 +32,9 @@ from ann_accel.process_group import ProcessGroup
 from ann_accel.training.checkpoint import Checkpoint
 from ann_accel.training.config import TrainConfig
 from ann_accel.training.context import Context
-from ann_accel.training.distributed import process_group, rank_backend
+from ann_accel.training.distributed import check_same_call, process_group, rank_backend
 from ann_accel.training.ensemble import Task, check_ensemble_size, draw_seeds, train_many
-from ann_accel.training.fit import make_problem
+from ann_accel.training.fit import problem_in_float64
 from ann_accel.training.predictor import FittedNetwork, Predictor
 from ann_accel.training.problem import Problem
 from ann_accel.training.state import OptimizerState, Parameters, ResumeState, TrainState
@@ -44,18 +42,6 @@ from ann_accel.training.state import OptimizerState, Parameters, ResumeState, Tr
 _WITHOUT_EFFECT = ("verbose", "n_threads", "max_time", "max_memory")  # on any step that is taken
 _OWN_TO_A_RANK = ("verbose", "n_threads", "max_memory", "backend", "random_state")
 _START_AGAIN = "To start again, call fit with warm_start=False."
-
-
-class FitArguments(NamedTuple):
-    """The arguments of `fit` or `partial_fit`."""
-
-    data: Data
-    validation: Data = NO_VALIDATION
-    is_partial: bool = False
-    classes: Any = None
-    checkpoint: PathLike | None = None
-    checkpoint_seconds: float = 60.0
-    comm: Any = None
 
 
 def has_stochastic_solver(model: NetworkParameters) -> bool:
@@ -137,17 +123,16 @@ class NetworkEstimator(CallbackSupportMixin, NetworkParameters, metaclass=ABCMet
         before = self._copy()  # Another thread may call `set_params` at any time.
         with process_group(call.comm) as group:
             model = before._starting_point(call, group)
-            with FitProgress(
-                self, model, call.data, call.validation, call.is_partial, group
-            ) as log:
-                context = Context(model._fit_backend(call, group), log, log.deadline, None, group)
+            with FitProgress(self, model, call, group) as log:
+                backend = rank_backend(group, model._backend(call.data[0]), model.backend)
+                context = Context(backend, log, log.deadline, None, group)
                 dataset = model._load_dataset(call, context)
                 if not dataset.n_rows:  # All were dropped, and only their count is new.
                     self._publish(before, model)
                     return [*dataset.warnings]
 
                 network = model._network_for(dataset, model._hidden_sizes())
-                members = model._members_to_train(network, dataset, call, context, log)
+                members = model._members_to_train(network, dataset, call, context)
                 tasks = [task for _, task in members]
                 try:
                     states = train_many(network, tasks, context)
@@ -165,11 +150,7 @@ class NetworkEstimator(CallbackSupportMixin, NetworkParameters, metaclass=ABCMet
 
     def _starting_point(self, call: FitArguments, group: ProcessGroup) -> Self:
         """Check the call, and return a copy with only the fitted attributes that it builds on."""
-        self._validate_params()
-        seconds, has_validation = call.checkpoint_seconds, is_given(call.validation)
-        if not (isinstance(seconds, Real) and float(seconds) >= 0):
-            raise ValueError(f"checkpoint_seconds must be a number, not negative: {seconds!r}.")
-        self._check_combination(call.is_partial, has_validation, call.checkpoint is not None)
+        self._check_call(call)
         is_new = not (self.__sklearn_is_fitted__() and (self.warm_start or call.is_partial))
         if not is_new and self.n_ensemble != len(self._members()):
             raise ValueError(
@@ -177,22 +158,13 @@ class NetworkEstimator(CallbackSupportMixin, NetworkParameters, metaclass=ABCMet
                 f"n_ensemble={self.n_ensemble}. {_START_AGAIN}"
             )
         if group.size > 1:  # All ranks must make the same call, and go on from rank 0's model.
-            names = "sample_weight", "X_val", "sample_weight_val", "checkpoint"
-            given = zip(names, (call.data[2], *call.validation[::2], call.checkpoint), strict=True)
             kind = {"their class": type(self).__name__, "being new": is_new}
-            having = {f"having {name}": value is not None for name, value in given}
-            group.check_equal(kind | self._settings_text(_OWN_TO_A_RANK) | having)
+            settings = kind | self._settings_text(_OWN_TO_A_RANK)
+            check_same_call(group, settings, call.data, call.validation, call.checkpoint)
             if not is_new:
-                own = {
-                    name: each for name, each in self.__dict__.items() if is_fitted_attribute(name)
-                }
+                own = {k: value for k, value in self.__dict__.items() if is_fitted_attribute(k)}
                 return self._copy(group.broadcast(own))
         return self._copy(without=attributes.LEARNED if is_new else ())
-
-    def _fit_backend(self, call: FitArguments, group: ProcessGroup) -> Backend:
-        if group.size > 1:
-            return rank_backend(group, self.backend, self.jit, self.n_threads, self.precision)
-        return self._backend(call.data[0])
 
     def _load_dataset(self, call: FitArguments, context: Context) -> Dataset:
         """Read the call's data, and note on this copy of the model what it is like."""
@@ -212,14 +184,10 @@ class NetworkEstimator(CallbackSupportMixin, NetworkParameters, metaclass=ABCMet
         return self._network(sizes, dropout=self.dropout > 0)
 
     def _members_to_train(
-        self,
-        network: Architecture,
-        dataset: Dataset,
-        call: FitArguments,
-        context: Context,
-        log: FitProgress,
+        self, network: Architecture, dataset: Dataset, call: FitArguments, context: Context
     ) -> list[tuple[Self, Task]]:
         """Return an estimator and a task for each network: this model, or an ensemble's members."""
+        log = cast(FitProgress, context.callback)
         config = self._config(dataset.encoder.loss, call.is_partial)
         if self.n_ensemble == 1:
             checkpoint = self._checkpoint(call, context.group)
@@ -236,10 +204,8 @@ class NetworkEstimator(CallbackSupportMixin, NetworkParameters, metaclass=ABCMet
             fitted = [member._fitted_network() for member in members if is_fitted]
             start = [array for each in fitted for array in each.parameters.values()]
             seeds, token = shared.ensemble_seeds(seeds, dataset, start)
-        settings = self.get_params(False) | {
-            "n_ensemble": 1,
-            "out_activation_": self.out_activation_,
-        }
+        settings = self.get_params(False) | {"n_ensemble": 1}
+        settings["out_activation_"] = self.out_activation_
         pairs = []
         for number, own_log in enumerate(log.for_members(config.max_iter)):
             member = members[number]._copy(settings | {"random_state": seeds[number]})
@@ -328,13 +294,9 @@ class NetworkEstimator(CallbackSupportMixin, NetworkParameters, metaclass=ABCMet
         reader = self._reader(backend, is_fitting=True)
         dataset = load_dataset(call.data, reader, self._encoder(call), LoadOptions())
         network = self._network_for(dataset, self._fitted_network().network.widths[:-1])
-        _, parameters, preprocessor = self._fitted_network(like=network)
-        state = TrainState(self._generator(), parameters, preprocessor=preprocessor)
-        config, dtype = self._config(dataset.encoder.loss, False), np.dtype(np.float64)
-        problem = make_problem(
-            network, TrainingRows(dataset), config, state, Context(backend), dtype
-        )
-        return problem, {name: np.asarray(array, dtype) for name, array in parameters.items()}
+        fitted = self._fitted_network(like=network)
+        config = self._config(dataset.encoder.loss, is_partial=False)
+        return problem_in_float64(network, dataset, config, fitted, backend)
 
     def _predict(
         self,
@@ -346,9 +308,8 @@ class NetworkEstimator(CallbackSupportMixin, NetworkParameters, metaclass=ABCMet
         """Return `finish` of the members' mean output for X. With `log`, it is a logarithm."""
         backend = self._backend(X)
         predict = Predictor([each._fitted_network() for each in self._members()], backend).predict
-        return self._reader(backend).map(
-            X, lambda inputs, on_gpu: finish(predict(readout, inputs, on_gpu, log))
-        )
+        reader = self._reader(backend)
+        return reader.map(X, lambda inputs, on_gpu: finish(predict(readout, inputs, on_gpu, log)))
 
     def _comparisons(self, X: Any, y: Any, sample_weight: Any) -> Iterator[Data]:
         self._check_fitted()

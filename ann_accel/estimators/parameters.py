@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from inspect import cleandoc
 from numbers import Integral, Real
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 from sklearn.metrics import get_scorer_names
@@ -14,9 +14,12 @@ from ann_accel.core.losses import Loss
 from ann_accel.core.optimizers import NESTEROV, OPTIMIZERS, SGD
 from ann_accel.core.schedules import Schedule
 from ann_accel.data.resident import all_to_host
+from ann_accel.datasets.columns import Data
+from ann_accel.datasets.loading import NO_VALIDATION, is_given
 from ann_accel.datasets.preprocessor import PreprocessingConfig
 from ann_accel.estimators.base import BaseModel
 from ann_accel.estimators.sklearn_compat import Interval, NamesFrom, Options, StrOptions
+from ann_accel.io.storage import PathLike
 from ann_accel.training.config import TrainConfig
 
 _PARAMETERS, _ATTRIBUTES = "\n\nParameters\n----------\n", "\n\nAttributes\n----------\n"
@@ -61,6 +64,18 @@ CONSTRAINTS: dict[str, list[Any]] = {
     **{name: [_FRACTION] for name in ("validation_fraction", "beta_1", "beta_2", "dropout")},
     **{n: ["boolean"] for n in ("shuffle", "warm_start", "nesterovs_momentum", "early_stopping")},
 }
+
+
+class FitArguments(NamedTuple):
+    """The arguments of `fit` or `partial_fit`."""
+
+    data: Data
+    validation: Data = NO_VALIDATION
+    is_partial: bool = False
+    classes: Any = None
+    checkpoint: PathLike | None = None
+    checkpoint_seconds: float = 60.0
+    comm: Any = None
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -221,15 +236,18 @@ class NetworkParameters(BaseModel):
     def _batch_size(self) -> int:
         return self._auto_batch_size if isinstance(self.batch_size, str) else int(self.batch_size)
 
-    def _check_combination(self, is_partial: bool, validates: bool, checkpoints: bool) -> None:
-        """Refuse parameters and arguments that do not go together."""
-        if is_partial and self.early_stopping:
+    def _check_call(self, call: FitArguments) -> None:
+        """Refuse bad parameters, and those that do not go with each other or with the call."""
+        self._validate_params()
+        if not (isinstance(seconds := call.checkpoint_seconds, Real) and float(seconds) >= 0):
+            raise ValueError(f"checkpoint_seconds must be a number, not negative: {seconds!r}.")
+        if call.is_partial and self.early_stopping:
             raise ValueError("partial_fit does not support early_stopping=True")
         if self.solver == "lbfgs":
             used = {"dropout": self.dropout, "weight_decay": self.weight_decay}
-            for name, is_on in (used | {"X_val": validates, "checkpoint": checkpoints}).items():
-                if is_on:
-                    raise ValueError(f'{name} needs solver="adam" or "sgd": L-BFGS has no epochs.')
+            used |= {"X_val": is_given(call.validation), "checkpoint": call.checkpoint is not None}
+            if name := next(filter(used.get, used), None):
+                raise ValueError(f'{name} needs solver="adam" or "sgd": L-BFGS has no epochs.')
         if self.weight_decay * self.learning_rate_init >= 1:
             raise ValueError(
                 "weight_decay * learning_rate_init must be below 1, or every update would wipe out "

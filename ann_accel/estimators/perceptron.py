@@ -4,28 +4,27 @@ import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import scipy.sparse
-from numpy.typing import NDArray
 from sklearn.base import ClassifierMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags
 
 from ann_accel.core.activations import identity
 from ann_accel.core.readouts import Readout
-from ann_accel.data.matrices import as_matrix, float_dtype
+from ann_accel.data.matrices import float_dtype
 from ann_accel.data.metrics import accuracy
 from ann_accel.data.resident import host_array
 from ann_accel.datasets.columns import Data
 from ann_accel.datasets.encoders import ClassEncoder
-from ann_accel.datasets.examples import Examples
 from ann_accel.datasets.loading import LoadOptions, load_dataset
 from ann_accel.datasets.preprocessor import PreprocessingConfig
 from ann_accel.datasets.reader import Reader
-from ann_accel.estimators import attributes, sharing
+from ann_accel.estimators import attributes
 from ann_accel.estimators.base import BaseModel
 from ann_accel.estimators.classifier import CLASS_WEIGHT
 from ann_accel.estimators.parameters import CONSTRAINTS
@@ -35,11 +34,8 @@ from ann_accel.training.callbacks import ProgressLog
 from ann_accel.training.config import TrainConfig
 from ann_accel.training.context import Context
 from ann_accel.training.per_sample import PerceptronRule
-from ann_accel.training.perceptron import linear, train_perceptron, used_columns
-from ann_accel.training.predictor import FittedNetwork, Predictor
+from ann_accel.training.perceptron import predict_perceptron, to_dense, train_perceptron
 from ann_accel.training.state import OptimizerState, ResumeState
-
-FEW_WEIGHTS = 20_000  # Reading them all is quicker than picking those of a sparse row.
 
 _SHARED = (
     *("alpha", "max_iter", "shuffle", "verbose", "random_state", "warm_start"),
@@ -155,48 +151,35 @@ class Perceptron(ClassifierMixin, BaseModel):
         sample_weight: Any = None,
     ) -> Self:
         """Train from zero or from the given weights. After an error, the model is as it was."""
-        with sharing.training_lock(self):
-            before = self._copy()
-            if before.warm_start and before.__sklearn_is_fitted__():
-                coef_init = before.coef_ if coef_init is None else coef_init
-                intercept_init = before.intercept_ if intercept_init is None else intercept_init
-            model = before._copy(without=attributes.LEARNED | {"coef_"})
-            warning = model._train((X, y, sample_weight), coef_init, intercept_init)
-            self._publish(before, model)
+        with self._transaction(without=attributes.LEARNED | {"coef_"}) as model:
+            if model.warm_start and self.__sklearn_is_fitted__():
+                coef_init = self.coef_ if coef_init is None else coef_init
+                intercept_init = self.intercept_ if intercept_init is None else intercept_init
+            warning = model._train((X, y, sample_weight), (coef_init, intercept_init))
         if warning:
             warnings.warn(warning, ConvergenceWarning, stacklevel=2)
         return self
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Train for one more epoch on these rows. The first call must list all `classes`."""
-        with sharing.training_lock(self):
-            before = self._copy()
-            is_fitted = before.__sklearn_is_fitted__()
-            model = before._copy(without=() if is_fitted else attributes.LEARNED)
-            coef, intercept = (before.coef_, before.intercept_) if is_fitted else (None, None)
-            model._train((X, y, sample_weight), coef, intercept, classes, is_partial=True)
-            self._publish(before, model)
+        with self._transaction() as model:
+            start = getattr(model, "coef_", None), getattr(model, "intercept_", None)
+            model._train((X, y, sample_weight), start, classes, is_partial=True)
         return self
 
     def _train(
-        self, data: Data, coef: Any, intercept: Any, listed: Any = None, is_partial: bool = False
+        self, data: Data, start: tuple[Any, Any], listed: Any = None, is_partial: bool = False
     ) -> str | None:
-        """Train this copy of the model from the given weights. Return any warning to give."""
+        """Train this copy of the model from (coef, intercept). Return any warning to give."""
         self._validate_params()
         if is_partial and self.early_stopping:
             raise ValueError("early_stopping should be False with partial_fit")
         is_new = not self.__sklearn_is_fitted__()
-        reader, encoder = self._reader(data[0], is_new), self._encoder(is_partial, listed)
-        dataset = load_dataset(data, reader, encoder, LoadOptions())
-        if len(encoder.classes) < 2:
-            raise ValueError("The number of classes has to be greater than one; got 1 class")
+        reader = self._reader(data[0], is_new)
+        dataset = load_dataset(data, reader, self._encoder(is_partial, listed), LoadOptions())
 
-        dtype = float_dtype((dataset.examples.X if is_new else _dense(intercept)).dtype)
-        shape = encoder.n_outputs, dataset.examples.X.shape[1]
-        coef = _initial(coef, shape, dtype, "coef_init")
-        intercept = _initial(intercept, shape[:1], dtype, "intercept_init")
         config = TrainConfig(
-            dtype=dtype,
+            dtype=float_dtype((dataset.examples.X if is_new else to_dense(start[1])).dtype),
             preprocessing=PreprocessingConfig(class_weight=self.class_weight),
             shuffle=self.shuffle and dataset.n_rows > 1,
             max_iter=1 if is_partial else int(self.max_iter),
@@ -209,11 +192,8 @@ class Perceptron(ClassifierMixin, BaseModel):
         alpha = float(self.alpha) if self.penalty else 0.0
         l1 = {"l2": 0.0, "l1": 1.0}.get(self.penalty or "", float(self.l1_ratio))
         rule = PerceptronRule(float(self.eta0), self.fit_intercept, (1 - l1) * alpha, l1 * alpha)
-        context, random = (
-            Context(reader.backend, ProgressLog(self.verbose > 0)),
-            self._random_source(),
-        )
-        result = train_perceptron(dataset, config, rule, (coef, intercept), random, context)
+        context = Context(reader.backend, ProgressLog(self.verbose > 0))
+        result = train_perceptron(dataset, config, rule, start, self._random_source(), context)
 
         self.__dict__.update(attributes.of_data(reader, dataset))
         self.coef_, self.intercept_, self.mistakes_, self.separated_, sampler, warning = result
@@ -237,26 +217,9 @@ class Perceptron(ClassifierMixin, BaseModel):
         return np.random.RandomState(np.random.SFC64(int(self.random_state)))
 
     def _predict(self, X: Any, readout: Readout, finish: Callable[[Any], Any] = lambda a: a) -> Any:
-        reader, coef = self._reader(X), host_array(self.coef_)
-        bias = np.asarray(host_array(self.intercept_)).ravel()
-        units = 1 if len(self.classes_) == 2 else len(self.classes_)
-
-        def predict(inputs: Examples, keep_on_device: bool) -> Any:
-            width, weights = inputs.X.shape[1], coef
-            if (np.shape(coef), len(bias)) != ((units, width), units):
-                raise ValueError(
-                    f"coef_ and intercept_ have the shapes {np.shape(coef)} and {bias.shape}, "
-                    f"which do not fit {width} features and {len(self.classes_)} classes."
-                )
-            if units * width > FEW_WEIGHTS and (used := used_columns(inputs.X)):
-                weights, inputs = coef[:, np.append(used[0], np.intp(0))], Examples(used[1])
-            network = linear(inputs.X.shape[1], units)
-            fitted = FittedNetwork(network, {"0.weights": _dense(weights).T, "0.bias": bias})
-            return finish(
-                Predictor([fitted], reader.backend).predict(readout, inputs, keep_on_device)
-            )
-
-        return reader.map(X, predict)
+        reader, weights = self._reader(X), (self.coef_, self.intercept_, len(self.classes_))
+        predict = partial(predict_perceptron, *weights, readout, reader.backend)
+        return reader.map(X, lambda inputs, on_gpu: finish(predict(inputs, on_gpu)))
 
     def decision_function(self, X: Any) -> Any:
         """Return each unit's weighted sum: a number a row for two classes, and a row for more."""
@@ -276,32 +239,14 @@ class Perceptron(ClassifierMixin, BaseModel):
 
     def sparsify(self) -> Self:
         """Store `coef_` as a sparse matrix, which is smaller after an L1 penalty."""
-        return self._convert_coef(lambda coef: scipy.sparse.csr_matrix(host_array(coef)))
+        self._check_fitted()
+        with self._transaction() as model:
+            model.coef_ = scipy.sparse.csr_matrix(host_array(model.coef_))
+        return self
 
     def densify(self) -> Self:
         """Undo `sparsify`."""
-        return self._convert_coef(_dense)
-
-    def _convert_coef(self, convert: Callable[[Any], Any]) -> Self:
         self._check_fitted()
-        with sharing.training_lock(self):
-            before = self._copy()
-            self._publish(before, before._copy({"coef_": convert(before.coef_)}))
+        with self._transaction() as model:
+            model.coef_ = to_dense(model.coef_)
         return self
-
-
-def _dense(weights: Any) -> NDArray[Any]:
-    if type(weights) is np.ndarray:
-        return weights
-    weights = host_array(weights)
-    return weights.toarray() if scipy.sparse.issparse(weights) else np.asarray(weights)
-
-
-def _initial(given: Any, shape: tuple[int, ...], dtype: np.dtype[Any], name: str) -> NDArray[Any]:
-    if given is None:
-        return np.broadcast_to(dtype.type(0), shape)
-    given = _dense(given)
-    if given.shape != shape and (shape[0] > 1 or given.size != math.prod(shape)):
-        raise ValueError(f"Provided {name} does not match dataset: {given.shape} is not {shape}.")
-    matrix = as_matrix(given.reshape(shape[0], -1), name)
-    return matrix.astype(float_dtype(matrix.dtype), copy=False).reshape(shape)

@@ -6,9 +6,8 @@ from typing import Any, Self
 from sklearn.base import BaseEstimator
 from sklearn.callback import FitCallback
 
-from ann_accel.datasets.columns import Data
 from ann_accel.estimators import sklearn_compat
-from ann_accel.estimators.parameters import NetworkParameters
+from ann_accel.estimators.parameters import FitArguments, NetworkParameters
 from ann_accel.process_group import ProcessGroup
 from ann_accel.training.callbacks import ProgressLog
 from ann_accel.training.context import Deadline
@@ -24,19 +23,17 @@ class FitProgress(ProgressLog):
         self,
         estimator: BaseEstimator,
         settings: NetworkParameters,
-        data: Data,
-        validation: Data,
-        is_partial: bool,
+        call: FitArguments,
         group: ProcessGroup,
     ) -> None:
         self.deadline = Deadline(settings.max_time)
-        elapsed = None if is_partial else self.deadline.elapsed_share
+        elapsed = None if call.is_partial else self.deadline.elapsed_share
         unit = "iteration" if settings.solver == "lbfgs" else "epoch"
         super().__init__(settings.verbose and not group.rank, settings.n_ensemble, elapsed, unit)
         self._fit: Any = None  # scikit-learn's context, which costs a tenth of a small call
         if sklearn_compat.has_callbacks(estimator):
-            method, epochs = ("partial_fit", 1) if is_partial else ("fit", settings.max_iter)
-            hooks = sklearn_compat.hook_arguments(estimator, method, data, validation)
+            method, epochs = ("partial_fit", 1) if call.is_partial else ("fit", settings.max_iter)
+            hooks = sklearn_compat.hook_arguments(estimator, method, call.data, call.validation)
             self._at_begin, self._at_end = hooks
             self._fit = sklearn_compat.callback_context(estimator, int(epochs * self.networks))
             self.is_thread_safe = False

@@ -76,12 +76,9 @@ class RecurrentEstimator(NetworkEstimator):
         target_per = self.target_per if is_new else self.target_per_
         if is_fitting and self.target_per not in ("auto", target_per):
             raise ValueError(f'target_per has changed, but the model answers by "{target_per}".')
-        return SequenceReader(
-            **vars(super()._reader(backend, is_new)),
-            target_per=target_per,
-            has_labels=isinstance(self, Classifier),
-            joins_steps=self._joins_steps,
-        )
+        reader = SequenceReader(**vars(super()._reader(backend, is_new)), target_per=target_per)
+        reader.has_labels, reader.joins_steps = isinstance(self, Classifier), self._joins_steps
+        return reader
 
 
 @saveable

@@ -11,12 +11,8 @@ from ann_accel.core.losses import LOSSES
 from ann_accel.data.metrics import r2
 from ann_accel.datasets.encoders import RegressionEncoder
 from ann_accel.estimators.multilayer import MultilayerEstimator
-from ann_accel.estimators.network_estimator import (
-    FitArguments,
-    NetworkEstimator,
-    has_stochastic_solver,
-)
-from ann_accel.estimators.parameters import CONSTRAINTS, documented
+from ann_accel.estimators.network_estimator import NetworkEstimator, has_stochastic_solver
+from ann_accel.estimators.parameters import CONSTRAINTS, FitArguments, documented
 from ann_accel.estimators.saving import saveable
 from ann_accel.estimators.sklearn_compat import Interval, InvalidParameterError, NamesFrom
 

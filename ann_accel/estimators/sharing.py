@@ -32,7 +32,7 @@ _LOCKS: dict[int, _Locks] = {}
 after_fork_in_child(_LOCKS.clear)  # The threads that hold the locks do not exist there.
 
 
-def _locks_of(model: Any) -> _Locks:
+def _locks_of(model: object) -> _Locks:
     key = id(model)
     if (locks := _LOCKS.get(key)) is None:
         locks = _LOCKS.setdefault(key, _Locks())
@@ -40,13 +40,13 @@ def _locks_of(model: Any) -> _Locks:
     return locks
 
 
-def training_lock(model: Any) -> AbstractContextManager[Any]:
+def training_lock(model: object) -> AbstractContextManager[Any]:
     """Return the reentrant lock that a call holds while it changes the model's weights."""
     return _locks_of(model).training
 
 
 @contextmanager
-def exclusive_fit(model: Any) -> Iterator[None]:
+def exclusive_fit(model: object) -> Iterator[None]:
     """Hold the training lock, and refuse a second fit that the first one's callback starts."""
     locks = _locks_of(model)
     with locks.training:
@@ -73,15 +73,13 @@ def on_snapshot(method: Callable[..., Any]) -> Callable[..., Any]:
     """Make a method that only reads the model see one state of it from start to end."""
 
     @wraps(method)
-    def read(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        view = object.__new__(type(self))  # as `snapshot` does, without the cost of a call
-        view.__dict__ = self.__dict__
-        return method(view, *args, **kwargs)
+    def read(self: object, /, *args: Any, **kwargs: Any) -> Any:
+        return method(snapshot(self), *args, **kwargs)
 
     return read
 
 
-def publish(model: Any, before: dict[str, Any], after: dict[str, Any]) -> None:
+def publish(model: object, before: dict[str, Any], after: dict[str, Any]) -> None:
     """Apply the difference between two states to the model, in one step.
 
     Whatever else has been set on the model in the meantime is kept.

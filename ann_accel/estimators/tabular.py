@@ -8,27 +8,23 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 from sklearn.base import ClassifierMixin, RegressorMixin
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags
 
 from ann_accel.core.activations import identity
 from ann_accel.core.readouts import Readout
-from ann_accel.core.transforms import PiecewiseEncoding
 from ann_accel.data.metrics import accuracy, r2
 from ann_accel.datasets.columns import Data
 from ann_accel.datasets.encoders import ClassEncoder, Encoder, RegressionEncoder
 from ann_accel.datasets.loading import is_given
 from ann_accel.datasets.preprocessor import Preprocessor
-from ann_accel.estimators import attributes, sharing
+from ann_accel.estimators import attributes
 from ann_accel.estimators.base import BaseModel
 from ann_accel.estimators.parameters import CONSTRAINTS, documented, hidden_sizes
 from ann_accel.estimators.saving import saveable
-from ann_accel.tabular.bagging import TRIALS, Bagging, table_network
-from ann_accel.tabular.recipe import within_budget
+from ann_accel.tabular.bagging import Bagging, fitted_networks
 from ann_accel.tabular.table_reader import TableReader
-from ann_accel.training.callbacks import ProgressLog
 from ann_accel.training.context import Context, Deadline
-from ann_accel.training.predictor import FittedNetwork, Predictor
+from ann_accel.training.predictor import Predictor
 
 # Each of these parameters, unless it is None, replaces an entry of the recipe.
 _OVERRIDES = {
@@ -130,12 +126,9 @@ class BaseTabular(BaseModel, metaclass=ABCMeta):
         With `X_val` and `y_val`, those rows choose each network's best epoch, and no others are
         held out. If this raises an error, the model is as it was before.
         """
-        with sharing.training_lock(self):
-            before = self._copy()
-            before._validate_params()
-            model = before._copy(without=attributes.LEARNED | {"_schema", "_features"})
+        with self._transaction(without=attributes.LEARNED | {"_schema", "_features"}) as model:
+            model._validate_params()
             notes = model._train((X, y, sample_weight), (X_val, y_val, sample_weight_val))
-            self._publish(before, model)
         for note in notes:
             warnings.warn(note, stacklevel=2)
         return self
@@ -143,17 +136,11 @@ class BaseTabular(BaseModel, metaclass=ABCMeta):
     def _train(self, data: Data, validation: Data) -> list[Warning]:
         """Train this copy of the model, and return the warnings to give."""
         context = Context(self._backend(), deadline=Deadline(self.max_time))
-        reader, random, chosen = self._reader(), self._generator(), self._overrides()
+        reader, random = self._reader(), self._generator()
         table = reader.training_table(data, self.categorical_features, random)
         given = reader.validation_set(validation) if is_given(validation) else None
-
-        encoding = PiecewiseEncoding(*reader.features.expansion)
-        shape = table.examples.n_rows, encoding.slopes.shape, len(table.prior)
-        recipe = within_budget(table.recipe, *shape, chosen)
-        bagging = Bagging(table, given, reader.encoder, encoding, recipe, context, random)
-        networks = recipe.members + (TRIALS if recipe.folds else 0)
-        with ProgressLog(self.verbose, networks, context.deadline.elapsed_share) as log:
-            states = bagging.run(log.for_members(recipe.epochs), chosen)
+        bagging = Bagging(table, given, self._overrides(), context, random)
+        states = bagging.run(self.verbose)
 
         self._schema, self._features = reader.schema, reader.features
         self._features.expansion = tuple(states[0].preprocessor.encoding or ())
@@ -163,22 +150,13 @@ class BaseTabular(BaseModel, metaclass=ABCMeta):
         if isinstance(reader.encoder, ClassEncoder):
             self.classes_ = reader.encoder.classes
         else:
-            self.target_mean_ = reader.scaling.target_mean
-            self.target_scale_, self._target_notations = (
-                reader.scaling.target_scale,
-                reader.notations,
-            )
+            scaling, self._target_notations = reader.scaling, reader.notations
+            self.target_mean_, self.target_scale_ = scaling.target_mean, scaling.target_scale
         losses = [-state.history.best_score for state in states if state.history.scores]
         self.validation_loss_ = float(np.mean(losses)) if losses else None
         self.n_iter_ = len(states[0].history.losses)
         self.networks_ = [list(state.parameters.values()) for state in states]
-
-        notes: list[Warning] = [UserWarning(text) for text in reader.notes]
-        if len(states) != recipe.members or self.n_iter_ != bagging.recipe.epochs:
-            cause = "A network diverged" if context.has_time() else "max_time was reached"
-            text = f"{cause}. Networks kept: {len(states)}. Epochs: {self.n_iter_}."
-            notes.append(ConvergenceWarning(text))
-        return notes
+        return [*map(UserWarning, reader.notes), *bagging.warnings(states)]
 
     def _overrides(self) -> dict[str, Any]:
         given = {key: getattr(self, name) for name, key in _OVERRIDES.items()}
@@ -197,11 +175,7 @@ class BaseTabular(BaseModel, metaclass=ABCMeta):
         inputs = reader.inputs(X)
         for note in reader.notes:
             warnings.warn(note, stacklevel=4)
-        shared = Preprocessor(encoding=PiecewiseEncoding(*self._features.expansion))
-        weights = self.networks_[0][::2]  # Each layer has its weights, and then its bias.
-        network = table_network([len(weights[0]), *(matrix.shape[1] for matrix in weights)])
-        named = (dict(zip(network.parameters, own, strict=True)) for own in self.networks_)
-        members = [FittedNetwork(network, parameters, shared) for parameters in named]
+        members = fitted_networks(self.networks_, self._features.expansion)
         outputs = Predictor(members, self._backend()).predict(readout, inputs)
         return reader.scaling.unscale_targets(outputs.astype(np.float64))
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from sklearn.exceptions import ConvergenceWarning
 
 from ann_accel.backends import blas
 from ann_accel.core.activations import ACTIVATIONS
@@ -15,20 +16,20 @@ from ann_accel.core.schedules import Schedule
 from ann_accel.core.sequential import Sequential, multilayer
 from ann_accel.core.transforms import PiecewiseEncoding
 from ann_accel.datasets.dataset import ArrayDataset
-from ann_accel.datasets.encoders import Encoder
 from ann_accel.datasets.examples import Examples
 from ann_accel.datasets.preprocessor import Preprocessor
 from ann_accel.datasets.split import Rows
 from ann_accel.tabular import relevance
 from ann_accel.tabular.folds import assign_folds
-from ann_accel.tabular.recipe import FEWEST_EPOCHS, Recipe
+from ann_accel.tabular.recipe import FEWEST_EPOCHS, within_budget
 from ann_accel.tabular.table_reader import TrainingTable
-from ann_accel.training.callbacks import Callback
+from ann_accel.training.callbacks import Callback, ProgressLog
 from ann_accel.training.config import TrainConfig
 from ann_accel.training.context import Context
 from ann_accel.training.ensemble import Task, check_ensemble_size, draw_seeds, train_many
 from ann_accel.training.fit import place
-from ann_accel.training.state import TrainState
+from ann_accel.training.predictor import FittedNetwork
+from ann_accel.training.state import HostArrays, TrainState
 
 ADAM_HYPERPARAMETERS = (0.9, 0.95, 1e-8)
 TRIALS, TRIAL_EPOCHS = 2, 12
@@ -37,8 +38,16 @@ TRIALS, TRIAL_EPOCHS = 2, 12
 EARLY, STRETCH, STRONG_DECAY = 0.6, 6, 1.2
 
 
-def table_network(sizes: Sequence[int], dropout: bool = False) -> Sequential:
+def _network(sizes: Sequence[int], dropout: bool = False) -> Sequential:
     return multilayer(tuple(sizes), ACTIVATIONS["relu"], dropout)
+
+
+def fitted_networks(networks: Sequence[HostArrays], expansion: HostArrays) -> list[FittedNetwork]:
+    """Return the members of a fitted model, from its `networks_` and its encoding's arrays."""
+    weights = networks[0][::2]  # That attribute lists each layer's weights, and then its bias.
+    network = _network([len(weights[0]), *[matrix.shape[1] for matrix in weights]])
+    shared, names = Preprocessor(encoding=PiecewiseEncoding(*expansion)), network.parameters
+    return [FittedNetwork(network, dict(zip(names, own, strict=True)), shared) for own in networks]
 
 
 def _mean_score(states: list[TrainState]) -> float:
@@ -50,22 +59,27 @@ def _whole_epochs(state: TrainState) -> int:
 
 
 class Bagging:
-    """A `validation` set takes the place of the folds. The trials may revise the `recipe`."""
+    """A `validation` set takes the place of the folds. `chosen` is what the user has fixed."""
 
     def __init__(
         self,
         table: TrainingTable,
         validation: Examples | None,
-        encoder: Encoder,
-        encoding: PiecewiseEncoding,
-        recipe: Recipe,
+        chosen: dict[str, Any],
         context: Context,
         random: np.random.RandomState,
     ) -> None:
-        self._table, self._validation, self._encoder = table, validation, encoder
-        self._encoding, self.recipe, self._random = encoding, recipe, random
+        self._table, self._validation, self._chosen, self._random = (
+            table,
+            validation,
+            chosen,
+            random,
+        )
+        self._encoder, self._encoding = encoder, encoding = table.encoder, table.encoding
+        shape = table.examples.n_rows, encoding.slopes.shape, len(table.prior)
+        self.recipe = recipe = within_budget(table.recipe, *shape, chosen)
         sizes = encoding.slopes.shape[1], *recipe.hidden, len(table.prior)
-        self._network = network = table_network(sizes, recipe.dropout > 0)
+        self._network = network = _network(sizes, recipe.dropout > 0)
         dataset, config = ArrayDataset(table.examples), self._config(recipe.epochs, False)
         context = context._replace(copies=recipe.members)
         self._context, _ = place(network, dataset, config, TrainState(random), context)
@@ -75,14 +89,14 @@ class Bagging:
             strata = table.examples.y[:, 0] if encoder.loss.logarithmic else None
             self._folds = assign_folds(table.groups, strata, recipe.folds, random)
 
-    def run(self, callbacks: Sequence[Callback], chosen: dict[str, Any]) -> list[TrainState]:
-        """Return the networks to keep. The first callbacks are the trials'.
-
-        `chosen` has the entries of the recipe that the user has fixed.
-        """
-        trials, finals = callbacks[: -self.recipe.members], callbacks[-self.recipe.members :]
-        with self._context.backend.library.scope():  # All the networks share one upload.
-            tried = self._try_out(trials, chosen) if trials else []
+    def run(self, verbose: bool) -> list[TrainState]:
+        """Train the trials and the final networks, and return those to keep."""
+        n_trials, context = TRIALS if self.recipe.folds else 0, self._context
+        log = ProgressLog(verbose, n_trials + self.recipe.members, context.deadline.elapsed_share)
+        with log, context.backend.library.scope():  # All the networks share one upload.
+            callbacks = log.for_members(self.recipe.epochs)
+            trials, finals = callbacks[:n_trials], callbacks[n_trials:]
+            tried = self._try_out(trials) if trials else []
             if tried and not self._context.has_time():
                 return tried
             states = self._train(finals, self.recipe.epochs)
@@ -90,7 +104,15 @@ class Bagging:
         is_worse = tried and was_cut_short and _mean_score(tried) > _mean_score(states)
         return tried if is_worse else states
 
-    def _try_out(self, callbacks: Sequence[Callback], chosen: dict[str, Any]) -> list[TrainState]:
+    def warnings(self, states: list[TrainState]) -> list[Warning]:
+        """Warn if the networks that are kept are fewer than planned, or less trained."""
+        epochs = len(states[0].history.losses)
+        if len(states) == self.recipe.members and epochs == self.recipe.epochs:
+            return []
+        cause = "A network diverged" if self._context.has_time() else "max_time was reached"
+        return [ConvergenceWarning(f"{cause}. Networks kept: {len(states)}. Epochs: {epochs}.")]
+
+    def _try_out(self, callbacks: Sequence[Callback]) -> list[TrainState]:
         epochs = max(min(TRIAL_EPOCHS, self.recipe.epochs // 2), 1)
         states = self._train(callbacks, epochs)
         histories = [state.history for state in states]
@@ -112,7 +134,7 @@ class Bagging:
         if best < EARLY * epochs:
             shorter = int(np.clip(STRETCH * best, FEWEST_EPOCHS, self.recipe.epochs))
             self.recipe = self.recipe._replace(epochs=shorter, weight_decay=STRONG_DECAY)
-            self.recipe = self.recipe._replace(**chosen)
+            self.recipe = self.recipe._replace(**self._chosen)
         self._encoding = relevance.reweighted(self._encoding, np.sum(found, axis=0))
         return states
 

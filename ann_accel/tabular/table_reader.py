@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ann_accel.core.transforms import PiecewiseEncoding
 from ann_accel.data import statistics
 from ann_accel.data.matrices import check_finite
 from ann_accel.data.resident import to_host
@@ -33,6 +34,8 @@ Floats = NDArray[np.float64]
 
 class TrainingTable(NamedTuple):
     examples: Examples
+    encoder: Encoder
+    encoding: PiecewiseEncoding
     prior: Floats  # the best constant logits
     groups: Rows  # the row that each is a copy of
     recipe: Recipe
@@ -85,7 +88,8 @@ class TableReader:
             parsed, self.schema, averaged[rows], weight, groups, recipe, random
         )
         examples = Examples(X, y, None if weight.min() == weight.max() else weight[:, None])
-        return TrainingTable(examples, prior, groups, recipe, table.shape[1], table.names)
+        codes = self.encoder, PiecewiseEncoding(*self.features.expansion)
+        return TrainingTable(examples, *codes, prior, groups, recipe, table.shape[1], table.names)
 
     def validation_set(self, data: Data) -> Examples:
         earlier, self.notes = self.notes, []

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from ann_accel.backends import Backend, select
 from ann_accel.backends.cuda import device
 from ann_accel.backends.interface import Steps
+from ann_accel.datasets.columns import Data
 from ann_accel.datasets.split import Rows
 from ann_accel.process_group import SINGLE_PROCESS, ProcessGroup, T
 from ann_accel.training.batches import block_rows, microbatches, scalar_columns
@@ -98,20 +99,30 @@ def _sharing_errors(group: MPIGroup) -> Iterator[ProcessGroup]:
     group.barrier(_END)
 
 
-def rank_backend(
-    group: ProcessGroup, name: str, jit: bool | str, n_threads: int | None, precision: str | None
-) -> Backend:
-    """Return the backend that `select` would, but with this rank's share of its machine."""
-    backend = select(name, jit, n_threads, precision)
+def check_same_call(
+    group: ProcessGroup, settings: dict[str, Any], data: Data, validation: Data, checkpoint: object
+) -> None:
+    """Refuse ranks that differ in their settings, or in which arguments they have been given."""
+    given = {"sample_weight": data[2], "X_val": validation[0], "sample_weight_val": validation[2]}
+    given["checkpoint"] = checkpoint
+    group.check_equal(settings | {f"having {name}": given[name] is not None for name in given})
+
+
+def rank_backend(group: ProcessGroup, backend: Backend, setting: str) -> Backend:
+    """Give this rank its share of its machine. `setting` is the user's `backend` parameter."""
+    if group.size == 1:
+        return backend
+    if backend.may_move:  # Ranks take a GPU at once, if there is one.
+        backend = backend.on_gpu()
     cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
     places = group.all_gather((platform.node(), cores))
     if not backend.is_gpu:
         threads = joblib.cpu_count(only_physical_cores=True) // places.count(places[group.rank])
         return backend._replace(n_threads=backend.n_threads or max(threads, 1))
-    if ":" in name:
+    if ":" in setting:
         return backend
     neighbours = [node for node, _ in places[: group.rank]].count(platform.node())
-    return select(f"cuda:{neighbours % device.count()}", jit, None, precision)
+    return select(f"cuda:{neighbours % device.count()}", backend.jit, None, backend.precision)
 
 
 class DataParallelStepper(Stepper):

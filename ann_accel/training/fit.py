@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-from ann_accel.backends import select
+from ann_accel.backends import Backend, select
 from ann_accel.core.architecture import Architecture
 from ann_accel.core.steps import Predict
 from ann_accel.data.matrices import float_dtype
@@ -21,6 +21,7 @@ from ann_accel.training.config import TrainConfig
 from ann_accel.training.context import Context
 from ann_accel.training.cost_model import TRAINING, Workload
 from ann_accel.training.executor import choose_device, run_forward
+from ann_accel.training.predictor import FittedNetwork
 from ann_accel.training.problem import Problem
 from ann_accel.training.state import Parameters, TrainState, initial_parameters
 from ann_accel.training.trainer import Trainer
@@ -59,7 +60,7 @@ def train(
     try:
         with context.backend.library.scope(), Fitting():  # All of it shares one upload of X.
             rows = TrainingRows(dataset, sampler, group, state.n_rows)
-            problem = make_problem(network, rows, config, state, context, dtype)
+            problem = _make_problem(network, rows, config, state, context, dtype)
             context.callback.on_train_begin(state, config.max_iter)
             if sampler:
                 validation = _validation_set(problem, dataset, sampler, state)
@@ -135,7 +136,21 @@ def _prepare_state(
     return dtype
 
 
-def make_problem(
+def problem_in_float64(
+    network: Architecture,
+    dataset: Dataset,
+    config: TrainConfig,
+    fitted: FittedNetwork,
+    backend: Backend,
+) -> tuple[Problem, Parameters]:
+    """Return the cost that training a fitted network on would minimise, and its parameters."""
+    dtype = np.dtype(np.float64)
+    state = TrainState(np.random.RandomState(0), preprocessor=fitted.preprocessor)
+    problem = _make_problem(network, TrainingRows(dataset), config, state, Context(backend), dtype)
+    return problem, {name: np.asarray(array, dtype) for name, array in fitted.parameters.items()}
+
+
+def _make_problem(
     network: Architecture,
     rows: TrainingRows,
     config: TrainConfig,

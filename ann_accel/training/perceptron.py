@@ -1,18 +1,22 @@
-"""Fits a perceptron to a dataset: what comes before and after its per-sample loop."""
+"""Fits a perceptron around its per-sample loop, and predicts with one."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.sparse
 from numpy.typing import NDArray
 
 from ann_accel.backends import Backend
 from ann_accel.core import Arrays
 from ann_accel.core.activations import ACTIVATIONS, step
+from ann_accel.core.readouts import Readout
 from ann_accel.core.sequential import Sequential, multilayer
 from ann_accel.core.steps import Predict
 from ann_accel.data.labels import class_weights
-from ann_accel.data.matrices import for_precision
+from ann_accel.data.matrices import as_matrix, float_dtype, for_precision
+from ann_accel.data.resident import host_array
 from ann_accel.data.targets import check_weights
 from ann_accel.datasets.dataset import Dataset
 from ann_accel.datasets.encoders import ClassEncoder
@@ -23,11 +27,13 @@ from ann_accel.training.config import TrainConfig
 from ann_accel.training.context import Context
 from ann_accel.training.executor import run_forward
 from ann_accel.training.per_sample import FirstUnits, Floats, PerceptronRule, PerSampleTrainer
+from ann_accel.training.predictor import FittedNetwork, Predictor
 from ann_accel.training.usage import Fitting
 
 # Mistakes on this share of the rows bring a warning. No line does better on XOR.
 INSEPARABLE_SHARE = 0.25
 FEW_MISTAKES = 10
+FEW_WEIGHTS = 20_000  # Reading them all is quicker than picking those of a sparse row.
 
 
 class PerceptronResult(NamedTuple):
@@ -48,18 +54,27 @@ def train_perceptron(
     dataset: Dataset,
     config: TrainConfig,
     rule: PerceptronRule,
-    start: tuple[NDArray[Any], NDArray[Any]],
+    start: tuple[Any, Any],
     random: RandomSource,
     context: Context,
 ) -> PerceptronResult:
-    """Train from the (weights, bias) in `start`. The result has the config's dtype."""
+    """Train from the user's (weights, bias), where None is zeros. The config must have a dtype."""
     examples, backend, dtype = dataset.examples, context.backend, config.dtype
     assert isinstance(dataset.encoder, ClassEncoder)
+    assert dtype is not None
     check_weights(examples.weight)
+    if len(dataset.encoder.classes) < 2:
+        raise ValueError("The number of classes has to be greater than one; got 1 class")
+    shape = dataset.encoder.n_outputs, examples.X.shape[1]
+    weights = _initial(start[0], shape, dtype, "coef_init")
+    bias = _initial(start[1], shape[:1], dtype, "intercept_init")
     if not getattr(examples.X, "has_canonical_format", True):
         examples = examples._replace(X=examples.X.copy())
         examples.X.sum_duplicates()
-    first, widen = _first_units(dataset.encoder.classes, examples.y[:, 0], config, *start), None
+    first, widen = (
+        _first_units(dataset.encoder.classes, examples.y[:, 0], config, weights, bias),
+        None,
+    )
     if used := used_columns(examples.X):
         weights, widen = _narrowed(first.weights, used[0])
         examples, first = examples._replace(X=used[1]), first._replace(weights=weights)
@@ -99,6 +114,47 @@ def train_perceptron(
     weights = (widen(weights.T) if widen else weights.T).astype(dtype, copy=False)
     bias = bias.astype(dtype)
     return PerceptronResult(weights, bias, mistakes, is_separated, sampler.state(), warning)
+
+
+def predict_perceptron(
+    coef: Any,
+    intercept: Any,
+    n_classes: int,
+    readout: Readout,
+    backend: Backend,
+    inputs: Examples,
+    keep_on_device: bool,
+) -> Any:
+    """Return a readout of the units' sums. The weights are the user's, and may be sparse."""
+    coef, bias = host_array(coef), to_dense(intercept).ravel()
+    units, width = 1 if n_classes == 2 else n_classes, inputs.X.shape[1]
+    if (np.shape(coef), len(bias)) != ((units, width), units):
+        raise ValueError(
+            f"coef_ and intercept_ have the shapes {np.shape(coef)} and {bias.shape}, which do "
+            f"not fit {width} features and {n_classes} classes."
+        )
+    if units * width > FEW_WEIGHTS and (used := used_columns(inputs.X)):
+        coef, inputs = coef[:, np.append(used[0], np.intp(0))], Examples(used[1])
+    parameters = {"0.weights": to_dense(coef).T, "0.bias": bias}
+    fitted = FittedNetwork(linear(inputs.X.shape[1], units), parameters)
+    return Predictor([fitted], backend).predict(readout, inputs, keep_on_device)
+
+
+def to_dense(weights: Any) -> NDArray[Any]:
+    if type(weights) is np.ndarray:
+        return weights
+    weights = host_array(weights)
+    return weights.toarray() if scipy.sparse.issparse(weights) else np.asarray(weights)
+
+
+def _initial(given: Any, shape: tuple[int, ...], dtype: np.dtype[Any], name: str) -> NDArray[Any]:
+    if given is None:
+        return np.broadcast_to(dtype.type(0), shape)
+    given = to_dense(given)
+    if given.shape != shape and (shape[0] > 1 or given.size != math.prod(shape)):
+        raise ValueError(f"Provided {name} does not match dataset: {given.shape} is not {shape}.")
+    matrix = as_matrix(given.reshape(shape[0], -1), name)
+    return matrix.astype(float_dtype(matrix.dtype), copy=False).reshape(shape)
 
 
 def _first_units(

@@ -15,6 +15,7 @@ from ranks_job import CREEPING, EQUAL, FULL, LABELS, RARE, VALIDATED, X, Y
 from sklearn.base import clone
 
 from ann_accel import MLPRegressor
+from ann_accel.backends import select
 from ann_accel.training import distributed
 
 MPIEXEC = Path(sysconfig.get_path("scripts"), "mpiexec")
@@ -125,9 +126,10 @@ def test_an_error_on_one_rank_ends_all(results, case, words):
 def test_neighbours_share_out_cards_and_cores(card, monkeypatch):
     monkeypatch.setattr(distributed.joblib, "cpu_count", lambda **_: 12)
     second = object.__new__(distributed.MPIGroup)
+    second.size = 4
     second.rank, second.all_gather = 2, lambda place: [place, ("elsewhere", None), place, place]
-    assert distributed.rank_backend(second, "cpu", "auto", None, None).n_threads == 4
-    with distributed.rank_backend(second, "cuda", "auto", None, None).library.scope():
+    assert distributed.rank_backend(second, select("cpu"), "cpu").n_threads == 4
+    with distributed.rank_backend(second, select("cuda"), "cuda").library.scope():
         assert card.current == 1
 
 
