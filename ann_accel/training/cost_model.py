@@ -51,6 +51,7 @@ PREDICTING = Costs(
     per_row=5e-9,
     per_unit=0.7e-9,
 )
+PREDICTING_LATER = PREDICTING._replace(compiling=0.02)  # once the compiler has been loaded
 TRAINING = Costs(
     compiling=0.11,
     compiling_matrix=0.02,

@@ -17,10 +17,10 @@ from ann_accel.datasets.split import Rows
 from ann_accel.plan.graph import UnsupportedError
 from ann_accel.process_group import SINGLE_PROCESS, ProcessGroup
 from ann_accel.training.batches import consecutive_steps
-from ann_accel.training.cost_model import PREDICTING, Workload
+from ann_accel.training.cost_model import PREDICTING, PREDICTING_LATER, Workload
 from ann_accel.training.state import HostArrays
 from ann_accel.training.step_sizes import FEWEST_STEP_ROWS, LIMITS, StepSizes, step_sizes
-from ann_accel.training.usage import prediction_usage
+from ann_accel.training.usage import has_compiler_started, note_compiling, prediction_usage
 
 TINY_MULTIPLY_ADDS = 250_000  # too few for BLAS to start threads
 TINY_ROWS = 16  # too few to repay loading the weights into compiled code
@@ -182,6 +182,8 @@ class Executor:
             self.is_compiled = False
             self.sizes = self._sizes()._replace(step_rows=self.sizes.step_rows)
             runner = self._stack.enter_context(self._backend.loader(False)(job))
+        if self.is_compiled and not self._backend.is_gpu:
+            note_compiling()
         self._runner, self._examples, self._held = runner, examples, ()
 
 
@@ -204,7 +206,8 @@ def run_forward(
             check()
         return eager.call(make_job(function, state, examples, 0, examples.n_rows))
     n_rows = examples.n_rows if rows is None else len(rows)
-    work = Workload(PREDICTING, network, examples, state[0].dtype, members)
+    costs = PREDICTING_LATER if has_compiler_started() else PREDICTING
+    work = Workload(costs, network, examples, state[0].dtype, members)
     kind = function, state[0].dtype, examples.X.dtype, type(examples.X), type(examples.transform)
     used = prediction_usage(kind)
     if backend.may_move:

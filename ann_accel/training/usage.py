@@ -13,6 +13,7 @@ from typing import Any
 from ann_accel.backends.compiled import CACHED_PROGRAMS
 from ann_accel.core.architecture import Architecture
 
+_ANY_COMPILED = ("any compiled job",)
 _is_fitting = ContextVar("is_fitting", default=False)
 
 
@@ -42,6 +43,15 @@ def _usage(job: Hashable) -> Usage:
 
 def prediction_usage(job: tuple[Any, ...]) -> Usage:
     return Usage() if _is_fitting.get() else _usage(job)
+
+
+def note_compiling() -> None:
+    _usage(_ANY_COMPILED).rows += 1
+
+
+def has_compiler_started() -> bool:
+    """Tell whether a prediction can count on an earlier call's having loaded the compiler."""
+    return prediction_usage(_ANY_COMPILED).rows > 0
 
 
 def earlier_training_rows(network: Architecture, samples: int) -> int:
