@@ -17,6 +17,8 @@ except ImportError:  # Only the environment of `tests/run --simulate-gpu` has th
 else:
     select("cuda")  # A broken simulator must stop the run, and not skip its tests.
 
+pytest_plugins = ["model_fixtures"]
+
 HAS_GPU = "cuda" in available_backends()
 
 

@@ -1,3 +1,5 @@
+"""Fixtures for tests that fit a model. `tests/conftest.py` loads this file as a plugin."""
+
 from types import SimpleNamespace
 
 import numpy as np
