@@ -66,7 +66,7 @@ def test_a_hidden_layer_learns_xor_and_a_single_layer_does_not(execution, settin
     assert deep.costs[-1] < 0.01 < deep.costs[0]
 
 
-def test_a_descent_step_subtracts_the_gradient(execution):
+def test_a_gradient_descent_step_subtracts_the_gradient(execution):
     net = Network(THETAS, **execution)
     cost, gradient = net.cost(X, Y, 2), net.gradient(X, Y, 2)
     net.fit(X, Y, 2, solver="gd", max_iter=1, learning_rate=0.3)

@@ -55,7 +55,7 @@ def test_auto_takes_a_usable_gpu_and_compiles_for_it(gpu):
     assert backends.select("auto").may_compile
 
 
-def test_an_old_or_absent_card_is_refused(card, gpu, monkeypatch):
+def test_an_old_or_absent_gpu_is_refused(card, gpu, monkeypatch):
     with pytest.raises(BackendUnavailableError, match="no card 2"):
         backends.select("cuda:2")
 

@@ -92,7 +92,7 @@ def test_the_cap_limits_the_cost_but_not_the_gradient(library):
     ("optimizer", "settings"),
     [(SGD, [0.1, 0.9]), (NESTEROV, [0.1, 0.9]), (ADAM, [0.1, 0.9, 0.99, 1e-8])],
 )
-def test_a_batch_in_parts_equals_the_whole_batch(library, optimizer, settings):
+def test_microbatches_add_up_to_the_whole_batch(library, optimizer, settings):
     state, data = PARAMETERS + ZEROS * len(optimizer.moments), [X, LABELS]
     whole = [(0, 12, [*LossScalars(1 / 12, 0.01), *UpdateScalars(), *settings])] * 3
     parts = [

@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 from sklearn.exceptions import DataConversionWarning
 
 from ann_accel.data import labels, matrices
+from ann_accel.data.targets import as_target_array
 
 pl = pytest.importorskip("polars")
 
@@ -168,3 +169,9 @@ def test_a_whole_weight_repeats_its_row(regressor, X, y, assert_same_model):
     counts = X[:, 0].astype(int)
     repeated = regressor(batch_size="auto").fit(X.repeat(counts, axis=0), y.repeat(counts))
     assert_same_model(regressor(batch_size="auto").fit(X, y, counts), repeated)
+
+
+def test_sparse_label_marks_take_a_byte_each():
+    marks = scipy.sparse.eye_array(5, format="csr")
+    assert_array_equal(as_target_array(marks), np.eye(5, dtype=np.int8), strict=True)
+    assert_array_equal(as_target_array(marks / 2), np.eye(5) / 2)

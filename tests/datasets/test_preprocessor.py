@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceW
 
 
 @pytest.fixture
-def gappy(toy):
+def incomplete(toy):
     """Columns of different scales, with zeros and gaps. Rows 0, 7, ... lack a value."""
     X = np.where(toy.X > -0.3, toy.X * [1, 50, 0.1] + [3, -20, 0], 0)
     X[np.arange(0, 60, 7), np.arange(9) % 3] = np.nan
@@ -30,14 +30,14 @@ def gappy(toy):
 @pytest.mark.parametrize("standardize", [False, True])
 @pytest.mark.parametrize("missing", ["mean", "median"])
 @pytest.mark.parametrize("form", [np.array, scipy.sparse.csr_array])
-def test_it_equals_a_pipeline(classifier, toy, gappy, form, missing, standardize, solver):
-    given = form(gappy)
+def test_it_equals_a_pipeline(classifier, toy, incomplete, form, missing, standardize, solver):
+    given = form(incomplete)
     ours = classifier(missing=missing, standardize=standardize, solver=solver).fit(
         given, toy.labels
     )
     front = [SimpleImputer(strategy=missing), *[StandardScaler()] * standardize]
-    theirs = make_pipeline(*front, classifier(solver=solver)).fit(gappy, toy.labels)
-    assert_allclose(ours.predict_proba(given), theirs.predict_proba(gappy), atol=1e-9)
+    theirs = make_pipeline(*front, classifier(solver=solver)).fit(incomplete, toy.labels)
+    assert_allclose(ours.predict_proba(given), theirs.predict_proba(incomplete), atol=1e-9)
     assert np.isnan(given.sum())
 
 
@@ -60,26 +60,26 @@ def test_poisson_targets_stay_positive(regressor, toy):
 
 @pytest.mark.parametrize("form", [np.array, scipy.sparse.csr_array])
 def test_drop_trains_on_the_complete_rows_and_answers_for_all(
-    classifier, toy, gappy, form, distance
+    classifier, toy, incomplete, form, distance
 ):
     labels = np.array(["a", "b", "c"], object)[toy.labels]
     labels[0], labels[1] = "only in a dropped row", None
-    kept = ~np.isnan(gappy).any(axis=1) & (np.arange(60) != 1)
+    kept = ~np.isnan(incomplete).any(axis=1) & (np.arange(60) != 1)
     with pytest.warns(UserWarning, match="left out 10 of 60 rows"):
-        ours = classifier(missing="drop").fit(form(gappy), labels, np.arange(60) * 0 + 2)
-    clean = classifier().fit(gappy[kept], labels[kept], 2)
+        ours = classifier(missing="drop").fit(form(incomplete), labels, np.arange(60) * 0 + 2)
+    clean = classifier().fit(incomplete[kept], labels[kept], 2)
     assert (ours.n_dropped_, distance(ours, clean) < 1e-12) == (10, True)
-    filled = np.where(np.isnan(gappy), np.median(gappy[kept], axis=0), gappy)
-    assert_allclose(ours.predict_proba(form(gappy)), clean.predict_proba(filled), atol=1e-12)
+    filled = np.where(np.isnan(incomplete), np.median(incomplete[kept], axis=0), incomplete)
+    assert_allclose(ours.predict_proba(form(incomplete)), clean.predict_proba(filled), atol=1e-12)
 
 
-def test_a_wholly_dropped_call(regressor, toy, gappy, weights):
+def test_a_wholly_dropped_call(regressor, toy, incomplete, weights):
     with pytest.raises(ValueError, match="Every row"):
-        regressor(missing="drop").fit(gappy[::7], toy.y[::7])
+        regressor(missing="drop").fit(incomplete[::7], toy.y[::7])
     model = regressor(missing="drop").fit(toy.X, toy.y)
     before = weights(model)
     with pytest.warns(UserWarning, match="1 of 1"):
-        model.partial_fit(gappy[:1], toy.y[:1])
+        model.partial_fit(incomplete[:1], toy.y[:1])
     assert_array_equal(weights(model), before)
 
 
@@ -103,28 +103,30 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_every_kind_of_gap_is_named_or_filled(toy, gappy, form, distance):
+def test_every_kind_of_gap_is_named_or_filled(toy, incomplete, form, distance):
     column = "1" if form in ("lists", "masked", "sparse") else "'b'"
     with pytest.raises(ValueError, match=f'NaN, in column {column}, row 6.*missing="mean"'):
-        MLPRegressor().fit(FORMS[form](gappy[1:]), toy.y[1:])
+        MLPRegressor().fit(FORMS[form](incomplete[1:]), toy.y[1:])
     model, clean = (MLPRegressor(missing="mean", max_iter=2, random_state=0) for _ in "ab")
-    assert distance(model.fit(FORMS[form](gappy), toy.y), clean.fit(gappy, toy.y)) < 1e-12
+    assert distance(model.fit(FORMS[form](incomplete), toy.y), clean.fit(incomplete, toy.y)) < 1e-12
 
 
-def test_infinity_and_missing_targets_are_never_filled(regressor, toy, gappy):
+def test_infinity_and_missing_targets_are_never_filled(regressor, toy, incomplete):
     with pytest.raises(ValueError, match="y contains NaN"):
-        regressor(missing="mean").fit(toy.X, gappy[:, 0])
-    gappy[9, 2] = np.inf
+        regressor(missing="mean").fit(toy.X, incomplete[:, 0])
+    incomplete[9, 2] = np.inf
     with pytest.raises(ValueError, match=r"infinity.*column 2, row 9"):
-        regressor(missing="mean").fit(gappy, toy.y)
+        regressor(missing="mean").fit(incomplete, toy.y)
 
 
-def test_statistics_come_from_training_rows_only(regressor, toy, gappy):
-    model = regressor(missing="median", standardize=True, early_stopping=True).fit(gappy, toy.y)
+def test_statistics_come_from_training_rows_only(regressor, toy, incomplete):
+    model = regressor(missing="median", standardize=True, early_stopping=True).fit(
+        incomplete, toy.y
+    )
     random = np.random.RandomState(0)
     random.uniform(size=3 * 4 + 4 + 4 + 1)  # the first weights
     rows, _ = train_test_split(np.arange(60), test_size=0.1, random_state=random)
-    assert_allclose(model.fill_values_, np.nanmedian(gappy[rows], axis=0))
+    assert_allclose(model.fill_values_, np.nanmedian(incomplete[rows], axis=0))
     assert_allclose(
         [model.target_mean_[0], model.target_scale_[0]], [toy.y[rows].mean(), toy.y[rows].std()]
     )
@@ -134,12 +136,12 @@ def test_statistics_come_from_training_rows_only(regressor, toy, gappy):
 
 @pytest.mark.parametrize("missing", ["mean", "median"])
 @pytest.mark.parametrize("form", [np.array, scipy.sparse.csr_array])
-def test_a_weight_counts_as_repeats_in_any_chunks(monkeypatch, toy, gappy, form, missing):
+def test_a_weight_counts_as_repeats_in_any_chunks(monkeypatch, toy, incomplete, form, missing):
     model, counts = MLPRegressor(missing=missing, standardize=True, max_iter=1), np.arange(60) % 4
-    expected = vars(model.fit(gappy.repeat(counts, axis=0), toy.y.repeat(counts)))
+    expected = vars(model.fit(incomplete.repeat(counts, axis=0), toy.y.repeat(counts)))
     monkeypatch.setattr(statistics, "CHUNK_NUMBERS", 1)
     monkeypatch.setattr(statistics, "MEDIAN_NUMBERS", 1)
-    model.fit(form(gappy), toy.y, counts)
+    model.fit(form(incomplete), toy.y, counts)
     for name in ("fill_values_", "input_mean_", "input_scale_", "target_scale_"):
         assert_allclose(getattr(model, name), expected[name])
 

@@ -1,4 +1,4 @@
-"""The quick ways through a call refuse and answer as the plain ways do."""
+"""The reader's checks and copies of X, including the check that is left to compiled code."""
 
 import weakref
 
@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-from sklearn.metrics import accuracy_score
 
 from ann_accel import EpochCallback, MLPClassifier, MLPRegressor, Perceptron
 from ann_accel.core.steps import CheckFinite
@@ -79,17 +78,6 @@ def test_a_sparse_index_out_of_bounds_is_refused(index):
         MLPClassifier(max_iter=1, jit=True).fit(damaged, y)
 
 
-@pytest.mark.parametrize(
-    "labels", [y, y > 0, y.astype(float), np.array(list("abc"))[y], pd.Series(list("abc"))[y]]
-)
-def test_the_score_is_scikit_learns(labels):
-    model = MLPClassifier(max_iter=3, random_state=0).fit(X, labels)
-    assert model.score(X, labels) == accuracy_score(labels, model.predict(X))
-    assert type(model.score(X, labels)) is float
-    with pytest.raises(ValueError, match="inconsistent"):
-        model.score(X, labels[:1])
-
-
 def test_a_fit_keeps_its_own_hold_on_a_sparse_matrixs_arrays():
     def replace_arrays(_):
         given.data = given.data * 0
@@ -108,3 +96,9 @@ def test_a_flag_that_a_sparse_matrix_has_cached_is_not_trusted():
     given.indices //= 2
     model = Perceptron(max_iter=2, tol=None, jit=False)
     np.testing.assert_array_equal(*(model.fit(a, y[:50]).coef_ for a in (given, given.copy())))
+
+
+def test_uint8_features_reach_the_backend_unconverted(regressor, toy, loads):
+    X = np.random.RandomState(0).randint(256, size=(300, 3), dtype=np.uint8)
+    regressor().fit(X[:60], toy.y).predict(X)
+    assert [np.shares_memory(load.job.data[0], X) for load in loads] == [True, True]

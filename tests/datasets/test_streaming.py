@@ -284,7 +284,7 @@ def test_the_default_budget_respects_a_container(tmp_path, monkeypatch, line, fi
 
 
 @pytest.mark.parametrize("jit", [False, True])
-def test_an_array_that_does_not_fit_the_card_is_streamed(card, monkeypatch, distance, jit):
+def test_an_array_that_does_not_fit_the_gpu_is_streamed(card, monkeypatch, distance, jit):
     monkeypatch.setattr(memory, "SMALL_BYTES", 0)
     card.capacity, options = X.nbytes, SMALL | {"shuffle": False, "max_iter": 1}
     ours = MLPRegressor(**options, backend="cuda:1", jit=jit).fit(X, Y)

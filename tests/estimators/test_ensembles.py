@@ -102,11 +102,11 @@ def test_one_failure_ends_all_members_and_changes_nothing(toy, monkeypatch, erro
         [],
     )
 
-    def fail_once(descent):
-        calls.append(descent)
+    def fail_once(trainer):
+        calls.append(trainer)
         if len(calls) == 20:
             raise error
-        return epoch(descent)
+        return epoch(trainer)
 
     before = pickle.dumps(model.set_params(max_iter=10**9, n_iter_no_change=np.inf))
     monkeypatch.setattr(Trainer, "_epoch_loss", fail_once)
@@ -119,7 +119,7 @@ def test_one_failure_ends_all_members_and_changes_nothing(toy, monkeypatch, erro
 def test_every_member_gets_an_even_share_of_max_time(toy, monkeypatch):
     """The clock here advances by one second in each epoch."""
     epochs, epoch = [], Trainer._epoch_loss
-    monkeypatch.setattr(Trainer, "_epoch_loss", lambda descent: epochs.append(0) or epoch(descent))
+    monkeypatch.setattr(Trainer, "_epoch_loss", lambda trainer: epochs.append(0) or epoch(trainer))
     monkeypatch.setattr(time, "monotonic", lambda: float(len(epochs)))
     model = MLPRegressor(n_ensemble=4, n_iter_no_change=np.inf, max_time=20, n_threads=1)
     with pytest.warns(ConvergenceWarning, match="max_time"):

@@ -16,6 +16,7 @@ from sklearn.model_selection import GridSearchCV
 
 from ann_accel import BackendUnavailableError, MLPClassifier, backends
 from ann_accel.backends.cuda import device
+from ann_accel.training import gradient, trainer
 from ann_accel.training.trainer import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -161,3 +162,17 @@ def test_a_cuda_model_loads_without_a_gpu_and_says_how_to_use_it(toy, monkeypatc
 def test_a_pickle_holds_nothing_of_the_device(regressor, toy):
     pickled = pickle.dumps(regressor().fit(toy.X, toy.y))
     assert [name for name in (b"cupy", b"llvmlite", b"ctypes") if name in pickled] == []
+
+
+@pytest.mark.parametrize("solver", ["adam", "lbfgs"])
+def test_an_interrupt_before_the_first_step_changes_nothing(monkeypatch, regressor, toy, solver):
+    def interrupt(*arguments, **options):
+        raise KeyboardInterrupt
+
+    model = regressor(solver=solver).fit(toy.X, toy.y)
+    before = pickle.dumps(model)
+    for module in (trainer, gradient):
+        monkeypatch.setattr(module, "Executor", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(toy.X, -toy.y)
+    assert pickle.dumps(model) == before

@@ -197,7 +197,7 @@ def test_early_stopping(compare, digits, kind, weighted):
 
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("solver", SOLVERS)
-def test_batches_that_run_in_parts(compare, digits, solver, weighted):
+def test_batches_that_run_as_microbatches(compare, digits, solver, weighted):
     X, y = np.tile(digits[0], (4, 1)), np.tile(digits[1], 4)
     weight = uneven_weights(len(y)) if weighted else None
     compare(X, y, weight=weight, solver=solver, batch_size=4500, alpha=1.0)
@@ -231,3 +231,14 @@ def test_verbose_lines(pair, digits, capsys, options):
         model.fit(digits[0], digits[1] % 2)
         printed.append(capsys.readouterr().out.splitlines())
     assert printed[0] == printed[1]
+
+
+@pytest.mark.parametrize("solver", ["adam", "lbfgs"])
+@pytest.mark.parametrize(("rows", "features"), [(1, 3), (60, 1), (1, 1)])
+def test_one_row_or_one_feature(regressor, toy, distance, rows, features, solver):
+    X, y = toy.X[:rows, :features], toy.y[:rows]
+    options = {"hidden_layer_sizes": (4,), "batch_size": "auto", "max_iter": 3, "solver": solver}
+    ours = regressor(**options).fit(X, y)
+    theirs = neural_network.MLPRegressor(random_state=0, **options).fit(X, y)
+    assert distance(ours, theirs) < 1e-10
+    assert_allclose(ours.predict(X[:1]), theirs.predict(X[:1]), strict=True)

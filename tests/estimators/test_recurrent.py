@@ -111,7 +111,7 @@ def test_the_loss_is_a_mean_over_real_steps(execution):
     assert_allclose(model.loss_, np.mean(errors**2) / 2)
 
 
-def test_long_batches_go_in_parts(execution, monkeypatch, loads):
+def test_long_batches_run_as_microbatches(execution, monkeypatch, loads):
     whole = RNNRegressor(**TINY, **execution).fit(X, SUMS)
     monkeypatch.setattr(step_sizes, "FEWEST_STEP_ROWS", 15)
     monkeypatch.setattr(

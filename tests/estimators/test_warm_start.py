@@ -7,19 +7,20 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from ann_accel.datasets import sampler
 from ann_accel.estimators import attributes
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
-RULES = [{}, {"solver": "sgd"}, {"solver": "sgd", "learning_rate": "invscaling"}]
+OPTIMIZER_OPTIONS = [{}, {"solver": "sgd"}, {"solver": "sgd", "learning_rate": "invscaling"}]
 COPIERS = {"pickle": lambda model: pickle.loads(pickle.dumps(model)), "deepcopy": copy.deepcopy}
 
 
 @pytest.mark.parametrize("method", ["fit", "partial_fit"])
-@pytest.mark.parametrize("rule", RULES, ids=str)
-def test_five_one_epoch_calls_equal_one_fit(regressor, toy, distance, rule, method):
-    whole = regressor(max_iter=5, **rule).fit(toy.X, toy.y)
-    stepped = regressor(max_iter=1, warm_start=method == "fit", **rule)
+@pytest.mark.parametrize("options", OPTIMIZER_OPTIONS, ids=str)
+def test_five_one_epoch_calls_equal_one_fit(regressor, toy, distance, options, method):
+    whole = regressor(max_iter=5, **options).fit(toy.X, toy.y)
+    stepped = regressor(max_iter=1, warm_start=method == "fit", **options)
     for _ in range(5):
         getattr(stepped, method)(toy.X, toy.y)
     assert distance(stepped, whole) < 1e-14
@@ -32,10 +33,10 @@ def test_partial_fit_carries_on_from_fit(classifier, toy, distance):
     assert distance(stepped, classifier(max_iter=5).fit(toy.X, toy.labels)) < 1e-14
 
 
-@pytest.mark.parametrize("rule", RULES, ids=str)
-def test_a_new_learning_rate_is_honoured(regressor, toy, weights, rule):
+@pytest.mark.parametrize("options", OPTIMIZER_OPTIONS, ids=str)
+def test_a_new_learning_rate_is_honoured(regressor, toy, weights, options):
     def second_step(rate):
-        model = regressor(batch_size=60, momentum=0.0, **rule).partial_fit(toy.X, toy.y)
+        model = regressor(batch_size=60, momentum=0.0, **options).partial_fit(toy.X, toy.y)
         before = weights(model)
         return weights(model.set_params(learning_rate_init=rate).partial_fit(toy.X, toy.y)) - before
 
@@ -166,3 +167,21 @@ def test_weights_of_the_wrong_shape_are_refused(regressor, toy, shape):
         model.predict(toy.X)
     with pytest.raises(ValueError, match="coefs_"):
         model.partial_fit(toy.X, toy.y)
+
+
+def test_shuffling_can_be_turned_off_between_calls(regressor, toy):
+    model = regressor(solver="sgd", momentum=0).partial_fit(toy.X, toy.y)
+    fresh = regressor(solver="sgd", momentum=0, shuffle=False).partial_fit(toy.X, toy.y)
+    fresh.coefs_, fresh.intercepts_ = model.coefs_, model.intercepts_
+    model.set_params(shuffle=False).partial_fit(toy.X, toy.y)
+    assert_array_equal(model.coefs_[0], fresh.partial_fit(toy.X, toy.y).coefs_[0])
+
+
+def test_pickling_between_partial_fits_draws_nothing_again(monkeypatch, regressor, toy):
+    model = regressor().partial_fit(toy.X, toy.y).partial_fit(toy.X, toy.y)
+    shuffles, shuffle = [], sampler.RowOrder.shuffle
+    monkeypatch.setattr(
+        sampler.RowOrder, "shuffle", lambda *given: shuffles.append(shuffle(*given))
+    )
+    model = pickle.loads(pickle.dumps(model)).partial_fit(toy.X, toy.y)
+    assert (model.t_, len(shuffles)) == (180, 1)

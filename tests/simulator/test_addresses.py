@@ -75,7 +75,7 @@ def test_an_overrun_of_a_shared_array_is_a_fault(card, gpu, launch, i):
         launch(SOURCE, "store_in_shared", out, i, threads=1)
 
 
-def test_a_kernel_may_touch_only_its_own_cards_live_memory(card, gpu, exact_bounds, launch):
+def test_a_kernel_may_touch_only_its_own_gpus_live_memory(card, gpu, exact_bounds, launch):
     on_host, freed = np.zeros(1), gpu.empty(1).data.ptr
     with gpu.cuda.Device(1):
         elsewhere = gpu.empty(1)

@@ -1,5 +1,6 @@
 """Streams, graphs and the compiler behave as a card's may, and `card` reports what happened."""
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -59,7 +60,7 @@ def test_transfers_waits_and_allocations_are_recorded(card, gpu, exact_bounds):
     assert card.bytes_in_use == in_use + 80
 
 
-def test_a_card_is_full_at_its_capacity(card, gpu):
+def test_a_gpu_is_full_at_its_capacity(card, gpu):
     card.capacity, in_use = card.bytes_allocated + (1 << 20), card.bytes_in_use
     assert gpu.empty(1 << 20, np.uint8).size
     assert card.bytes_in_use == in_use < card.bytes_allocated
@@ -161,8 +162,10 @@ def test_the_next(gpu):
 
 
 def test_a_fault_that_nothing_waits_for_fails_its_own_test(card, tmp_path):
-    (tmp_path / "conftest.py").write_text((Path(__file__).parents[1] / "conftest.py").read_text())
+    tests = Path(__file__).parents[1]
+    shutil.copy(tests / "conftest.py", tmp_path)
     (tmp_path / "test_inner.py").write_text(UNNOTICED_FAULT)
+    shutil.copy(tests / "support/model_fixtures.py", tmp_path)
     command = [sys.executable, "-m", "pytest", "-q", tmp_path]
     output = subprocess.run(command, cwd=tmp_path, text=True, capture_output=True).stdout
     assert "ERROR at teardown of test_faulty" in output

@@ -122,7 +122,7 @@ def test_an_error_on_one_rank_ends_all(results, case, words):
         assert word in str(error)
 
 
-def test_neighbours_share_out_cards_and_cores(card, monkeypatch):
+def test_neighbours_share_out_gpus_and_cores(card, monkeypatch):
     monkeypatch.setattr(distributed.joblib, "cpu_count", lambda **_: 12)
     second = object.__new__(distributed.MPIGroup)
     second.rank, second.all_gather = 2, lambda place: [place, ("elsewhere", None), place, place]

@@ -1,50 +1,12 @@
-"""When training stops, what it holds out to decide, and what it says about it."""
+"""When training stops, and what it says about it."""
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
-from sklearn.ensemble import BaggingRegressor
 from sklearn.exceptions import ConvergenceWarning
 
 from ann_accel.training.trainer import Trainer
 
 runs_out = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
-
-
-def trained_rows(classifier, labels, **options):
-    """Give each row a feature of its own: only the rows that are trained on move its weights."""
-    options = {"hidden_layer_sizes": (), "alpha": 0.0, "early_stopping": True} | options
-    slow, fast = (
-        classifier(max_iter=1, learning_rate_init=rate, **options).fit(np.eye(60), labels)
-        for rate in (0.001, 0.002)
-    )
-    return (slow.coefs_[0] != fast.coefs_[0]).any(axis=1)
-
-
-@runs_out
-@pytest.mark.parametrize("seed", range(5))
-def test_a_rare_third_class_is_stratified(classifier, seed):
-    labels = np.repeat([0, 1, 2], [28, 28, 4])
-    trained = trained_rows(classifier, labels, validation_fraction=0.25, random_state=seed)
-    assert np.bincount(labels[~trained]).tolist() == [7, 7, 1]
-
-
-@runs_out
-@pytest.mark.parametrize("seed", range(5))
-def test_the_only_row_of_a_class_is_trained_on(classifier, seed):
-    labels = np.repeat([0, 1, 2], [30, 29, 1])
-    trained = trained_rows(classifier, labels, validation_fraction=0.5, random_state=seed)
-    assert np.bincount(labels[~trained], minlength=3).tolist() == [15, 15, 0]
-
-
-@runs_out
-def test_more_classes_than_held_out_rows_still_split(classifier):
-    assert trained_rows(classifier, np.arange(60) % 10).sum() == 54
-
-
-def test_too_few_held_out_rows_are_refused(regressor, toy):
-    with pytest.raises(ValueError, match="validation_fraction"):
-        regressor(early_stopping=True, validation_fraction=0.01).fit(toy.X, toy.y)
 
 
 def test_early_stopping_keeps_the_best_epoch(regressor, toy, distance):
@@ -123,23 +85,3 @@ def test_a_single_class_is_no_plateau(classifier, toy):
 def test_a_model_that_has_learned_stops_in_silence(classifier, toy):
     model = classifier(learning_rate_init=0.1, **PLATEAU).fit(toy.X, toy.labels)
     assert model.score(toy.X, toy.labels) > 0.8
-
-
-@runs_out
-@pytest.mark.parametrize("solver", ["adam", "sgd"])
-@pytest.mark.parametrize("first", [0, 16, 32])
-def test_a_batch_without_weight_is_skipped(regressor, toy, distance, solver, first):
-    weight = np.ones(60)
-    weight[first : first + 16] = 0
-    kept = weight > 0
-    model = regressor(solver=solver, shuffle=False).fit(toy.X, toy.y, weight)
-    without = regressor(solver=solver, shuffle=False).fit(toy.X[kept], toy.y[kept])
-    assert distance(model, without) < 1e-14
-    assert_allclose(model.loss_curve_, without.loss_curve_)
-
-
-@runs_out
-def test_bagging_survives_a_last_batch_of_one_unsampled_row(regressor):
-    X = np.random.RandomState(0).standard_normal((201, 3))
-    bag = BaggingRegressor(regressor(batch_size="auto"), n_estimators=4, random_state=0)
-    assert np.isfinite(bag.fit(X, X @ [1, 2, 3]).predict(X)).all()

@@ -4,9 +4,16 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from sklearn.base import clone
+from sklearn.ensemble import BaggingRegressor
 
 import ann_accel
-from ann_accel import MLPClassifier, MLPRegressor, RNNClassifier, RNNRegressor, TabularRegressor
+from ann_accel import (
+    MLPClassifier,
+    MLPRegressor,
+    RNNClassifier,
+    RNNRegressor,
+    TabularRegressor,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 ROWS, RATE = 1200, 1e-10
@@ -113,3 +120,27 @@ def test_clipping_leaves_a_rare_class_its_weight():
     model.set_params(max_iter=60, n_iter_no_change=60, learning_rate="cosine", jit=True)
     blank = np.zeros((ROWS, 1, 1))
     assert model.fit(blank, RARE).predict_proba(blank[:1])[0, 1] == pytest.approx(0.5, abs=0.1)
+
+
+def test_weights_that_decay_below_float32(regressor, toy):
+    model = regressor(alpha=0, shuffle=False, batch_size=5)
+    model.fit(toy.X.astype(np.float32), toy.y, sample_weight=0.1 ** np.arange(60.0)[::-1])
+    assert np.isfinite(model.loss_curve_).all()
+
+
+@pytest.mark.parametrize("solver", ["adam", "sgd"])
+@pytest.mark.parametrize("first", [0, 16, 32])
+def test_a_batch_without_weight_is_skipped(regressor, toy, distance, solver, first):
+    weight = np.ones(60)
+    weight[first : first + 16] = 0
+    kept = weight > 0
+    model = regressor(solver=solver, shuffle=False).fit(toy.X, toy.y, weight)
+    without = regressor(solver=solver, shuffle=False).fit(toy.X[kept], toy.y[kept])
+    assert distance(model, without) < 1e-14
+    assert_allclose(model.loss_curve_, without.loss_curve_)
+
+
+def test_bagging_survives_a_last_batch_of_one_unsampled_row(regressor):
+    X = np.random.RandomState(0).standard_normal((201, 3))
+    bag = BaggingRegressor(regressor(batch_size="auto"), n_estimators=4, random_state=0)
+    assert np.isfinite(bag.fit(X, X @ [1, 2, 3]).predict(X)).all()

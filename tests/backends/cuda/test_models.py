@@ -77,7 +77,7 @@ def test_device_features_never_cross_to_the_host(card, gpu, jit):
     assert card.uploads.count(X.nbytes) == 1  # for the second score
 
 
-def test_what_a_card_cannot_hold_or_was_not_asked_to_comes_to_the_host(gpu, jit):
+def test_what_a_gpu_cannot_hold_or_was_not_asked_to_comes_to_the_host(gpu, jit):
     names = np.array(["a", "b", "c"])[y]
     for model in (classifier(jit), classifier(False, "cpu")):
         assert_array_equal(
@@ -87,7 +87,7 @@ def test_what_a_card_cannot_hold_or_was_not_asked_to_comes_to_the_host(gpu, jit)
         classifier(jit).fit(gpu.asarray(np.where(X > 2, np.nan, X)), y)
 
 
-def test_a_numbered_card_does_all_the_work(card, gpu, jit):
+def test_a_numbered_gpu_does_all_the_work(card, gpu, jit):
     on_first = gpu.asarray(X)
     model = classifier(jit, "cuda:1").fit(on_first, y)
     assert model.predict(on_first).device.id == 1
