@@ -23,7 +23,7 @@ SEQUENCES = [X[i : i + 1 + i % 4] for i in range(30)]
 TINY = {"hidden_layer_sizes": (4,), "batch_size": 16, "max_iter": 3, "random_state": 0}
 EXTRAS = {"missing": "median", "standardize": True, "dropout": 0.1, "early_stopping": True}
 
-# The files in tests/io/formats/ were saved from these.
+# tests/io/formats/make_version.py saves these in each format version.
 CASES = {
     "classifier": lambda: (
         MLPClassifier(**TINY, **EXTRAS),

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceW
 
 X = np.sin(np.arange(1800.0) ** 2).reshape(600, 3)
 Y = X @ [1, 2, 3]
+WHOLE_NUMBERS = np.round(X * 8), np.round(Y * 8)  # the same to the bit on every processor
 TINY = {"hidden_layer_sizes": (4,), "batch_size": 32, "max_iter": 6, "random_state": 0}
 
 
@@ -214,10 +215,9 @@ def test_every_format_version_resumes(tmp_path, version):
         Path(__file__).parents[1] / "io/formats" / f"{version}-checkpoint.safetensors",
         tmp_path / "fit",
     )
-    data = (np.round(X * 8), np.round(Y * 8))  # The data has to be the same to the bit.
-    actual, epochs = resumed(MLPRegressor(**TINY), *data, checkpoint=tmp_path / "fit")
+    actual, epochs = resumed(MLPRegressor(**TINY), *WHOLE_NUMBERS, checkpoint=tmp_path / "fit")
     assert epochs == [3, 4, 5, 6]
-    assert_allclose(actual["loss_curve_"], MLPRegressor(**TINY).fit(*data).loss_curve_)
+    assert_allclose(actual["loss_curve_"], MLPRegressor(**TINY).fit(*WHOLE_NUMBERS).loss_curve_)
 
 
 def test_an_ensemble_hashes_its_data_once(tmp_path, monkeypatch):
