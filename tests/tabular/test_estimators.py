@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.metrics import log_loss
+from sklearn.metrics import log_loss, r2_score
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import ann_accel
@@ -48,7 +48,13 @@ def test_very_many_categories_need_few_units_and_leak_nothing(random):
     model = TabularRegressor(**QUICK | options).fit(X[:25_000], y[:25_000])
     assert len(model.networks_[0][0]) < 600
     score = model.score(X[25_000:], y[25_000:])
-    assert (score > 0.07, abs(1 - 2 * model.validation_loss_ - score) < 0.04) == (True, True)
+    # The best linear estimate shrinks each shop's mean by the ratio of the variances, 1 to 1/4.
+    seen = pd.Series(y[:25_000] - 0.5).groupby(shops[:25_000])
+    shrunk = (seen.sum() / (seen.count() + 4)).reindex(shops[25_000:], fill_value=0) + 0.5
+    assert score > 0.75 * r2_score(y[25_000:], shrunk) > 0
+    assert 1 - 2 * model.validation_loss_ == pytest.approx(
+        score, abs=0.04
+    )  # A leak would raise it.
 
 
 @pytest.fixture(scope="module")
