@@ -1,5 +1,6 @@
 """Fixtures for tests that fit a model. `tests/conftest.py` loads this file as a plugin."""
 
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,6 +8,18 @@ import pytest
 from sklearn.datasets import load_digits
 
 from ann_accel import backends
+from ann_accel.training import usage
+from ann_accel.training.callbacks import Callback
+
+
+@pytest.fixture(autouse=True)
+def forget_usage():
+    """Starts each test as a new process would, with no rows counted towards compiling.
+
+    Call the fixture to forget them again.
+    """
+    usage._usage.cache_clear()
+    return usage._usage.cache_clear
 
 
 @pytest.fixture
@@ -54,3 +67,18 @@ def loads(monkeypatch):
 
     monkeypatch.setattr(backends.Backend, "loader", loader)
     return seen
+
+
+@pytest.fixture
+def epoch_clock(monkeypatch):
+    """A callback that takes over the monotonic clock, and makes each epoch last one second."""
+
+    class EpochClock(Callback):
+        seconds = 0.0
+
+        def on_epoch_begin(self):
+            self.seconds += 1
+
+    clock = EpochClock()
+    monkeypatch.setattr(time, "monotonic", lambda: clock.seconds)
+    return clock

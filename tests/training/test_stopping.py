@@ -2,8 +2,15 @@
 
 import numpy as np
 import pytest
+from numpy.testing import assert_equal
 from sklearn.exceptions import ConvergenceWarning
+from small_problem import CONFIG, dataset, new_state, trained
 
+from ann_accel import MLPRegressor
+from ann_accel.core.optimizers import SGD
+from ann_accel.core.schedules import Schedule
+from ann_accel.training import stopping
+from ann_accel.training.callbacks import Callback
 from ann_accel.training.trainer import Trainer
 
 runs_out = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -85,3 +92,83 @@ def test_a_single_class_is_no_plateau(classifier, toy):
 def test_a_model_that_has_learned_stops_in_silence(classifier, toy):
     model = classifier(learning_rate_init=0.1, **PLATEAU).fit(toy.X, toy.labels)
     assert model.score(toy.X, toy.labels) > 0.8
+
+
+def scripted(scores, **settings):
+    """Train with these validation scores. Return the state, and each epoch's parameters."""
+    script, seen = iter(scores), []
+
+    def score(parameters):
+        seen.append(parameters)
+        return next(script)
+
+    settings |= {"early_stopping": True, "scoring": lambda rows: score, "max_iter": len(scores)}
+    return trained(data=dataset(np.arange(12)), **settings), seen
+
+
+@pytest.mark.parametrize(
+    ("scores", "patience", "tol", "last", "best"),
+    [
+        ([1, 2, 3, 4, 5], 0, 0.0, 5, 5),
+        ([1, 3, 2, 2, 2, 9], 2, 0.0, 5, 2),
+        ([1, 3, 2, 2, 4, 2, 2, 2, 9], 2, 0.0, 8, 5),  # A better score restores all the patience.
+        ([1, 1.4, 1.8, 2.2, 9], 2, 0.5, 4, 4),  # Small gains do not add up, but are kept.
+        ([1, 1.5, 2, 2.5, 0, 9], 0, 0.5, 5, 4),  # A gain of exactly tol counts.
+        ([2, 2, 2, 9], 1, 0.1, 3, 1),
+        ([1, np.nan, np.nan, 9], 1, 0.0, 3, 1),
+    ],
+)
+def test_patience_on_scripted_scores(scores, patience, tol, last, best):
+    state, seen = scripted(scores, patience=patience, tol=tol)
+    assert_equal(state.history.scores, scores[:last])
+    assert_equal(state.parameters, seen[best - 1])
+    assert state.history.is_finished == (last < len(scores))
+
+
+def test_the_adaptive_schedule_cuts_the_rate_until_it_is_too_small():
+    schedule = Schedule(2e-5, "adaptive")  # Two cuts take it below the least rate of 1e-6.
+    state, _ = scripted([1] * 20, optimizer=SGD, schedule=schedule, patience=1, tol=0.1)
+    assert (state.optimizer.rate_cuts, len(state.history.scores)) == (2, 1 + 3 * 2)
+
+
+@pytest.mark.parametrize(
+    ("loss", "largest_weight", "expected"),
+    [
+        (np.nan, 1, True),
+        (np.inf, 1, True),
+        (1e9, 1e5, True),
+        (3, 1e11, True),
+        (1e9, 1, False),  # New data can raise the loss so.
+        (1, 1e11, False),
+        (3, 1e5, False),
+    ],
+)
+def test_finite_numbers_diverge_only_if_loss_and_weights_both_grow(loss, largest_weight, expected):
+    assert stopping.has_diverged(loss, 1.0, lambda: largest_weight) == expected
+
+
+@pytest.mark.parametrize("best", [None, [np.ones(1)]])
+def test_divergence_is_an_error_unless_there_are_weights_to_go_back_to(best):
+    state, first = new_state(), [np.zeros(1)]
+    state.history.losses, state.history.best_parameters = [1.0, np.nan], best
+    epoch = stopping.EpochResult(-np.inf, True, lambda: [np.array([np.nan])], first)
+    assert not stopping.divergence(epoch._replace(has_diverged=False), state, CONFIG, Callback())
+    with pytest.raises(ValueError, match=r"diverged in epoch 2.*non-finite"):
+        stopping.divergence(epoch, state, CONFIG, Callback())
+    assert stopping.divergence(epoch, state, CONFIG._replace(early_stopping=True), Callback())
+    assert state.history.best_parameters is (best or first)
+    assert ("best epoch" if best else "started with") in state.history.warning
+
+
+def test_a_new_rule_takes_effect_in_train_and_in_the_estimators(monkeypatch, toy):
+    def has_halved(epoch, state, config, callback):
+        return -epoch.score < state.history.losses[0] / 2
+
+    losses = np.array(trained(max_iter=30).history.losses)
+    monkeypatch.setattr(stopping, "STOPPING_RULES", stopping.STOPPING_RULES.copy())
+    stopping.STOPPING_RULES.append(has_halved)
+    state = trained(max_iter=30)
+    assert state.history.losses == losses[: np.argmax(losses < losses[0] / 2) + 1].tolist()
+    assert state.warnings == []
+    *_, before, last = curve = MLPRegressor(random_state=0).fit(toy.X, toy.y).loss_curve_
+    assert last < curve[0] / 2 <= before
