@@ -44,35 +44,33 @@ class Predictor(NamedTuple):
         """Return the members' mean output. Logarithms are averaged as their numbers would be."""
         first, count = self.members[0], len(self.members)
         if first.preprocessor.encoding:  # The members share it, so one step runs them all.
-            function = Averaged(Predict(first.network, readout), count)
-            return self._run(function, self.members, inputs, keep_on_device)
-
-        def output(member: FittedNetwork) -> Any:
-            outputs = self._run(Predict(member.network, readout), [member], inputs, keep_on_device)
-            return member.preprocessor.unscale_targets(outputs)
+            step = Averaged(Predict(first.network, readout), count)
+            state = [array for member in self.members for array in member.parameters.values()]
+            inputs = first.preprocessor.inputs(inputs, state[0].dtype)
+            return run_forward(self.backend, step, first.network, state, inputs)
 
         if count == 1:
-            return output(first)
+            outputs = self._run(Predict(first.network, readout), inputs, keep_on_device)
+            return first.preprocessor.unscale_targets(outputs)
+        alone = (Predictor([member], self.backend) for member in self.members)
+        each = (predictor.predict(readout, inputs, keep_on_device) for predictor in alone)
         with self.backend.library.scope():  # The members share one upload.
-            total = output(first)
+            total = next(each)
             with own_device(total):
-                add = np.logaddexp if is_logarithm else np.add
-                total = reduce(add, map(output, self.members[1:]), total)
+                total = reduce(np.logaddexp if is_logarithm else np.add, each, total)
                 return total - math.log(count) if is_logarithm else total / count
 
     def hidden_activations(self, layer: int, inputs: Examples, keep_on_device: bool) -> Any:
         function = HiddenOutput(self.members[0].network, layer)
-        return self._run(function, self.members, inputs, keep_on_device)
+        return self._run(function, inputs, keep_on_device)
 
-    def _run(
-        self, step: Step, members: Sequence[FittedNetwork], inputs: Examples, keep_on_device: bool
-    ) -> Any:
-        network, _, preprocessor = members[0]
-        arrays = [array for member in members for array in member.parameters.values()]
+    def _run(self, step: Step, inputs: Examples, keep_on_device: bool) -> Any:
+        ((network, parameters, preprocessor),) = self.members
+        arrays = list(parameters.values())
         if precision := self.backend.precision:
             dtype = np.dtype(PRECISIONS[precision])
         else:
-            dtype = float_dtype(np.result_type(inputs.X.dtype, arrays[0].dtype))
+            dtype = float_dtype(np.promote_types(inputs.X.dtype, arrays[0].dtype))
         state = [np.asarray(array, dtype) for array in arrays]
         inputs = preprocessor.inputs(inputs, dtype)
         return run_forward(self.backend, step, network, state, inputs, None, keep_on_device)
