@@ -14,6 +14,8 @@ from ann_accel.datasets import examples
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 X = np.random.default_rng(0).normal(size=(700, 19))
 y = X[:, :3].argmax(axis=1)
+# This is so large that it is checked during the prediction.
+LARGE = np.tile(X, (examples.CACHED_BYTES // X.nbytes + 1, 1))
 MODELS = {
     "relu": lambda: MLPClassifier(max_iter=2),
     "saturating": lambda: MLPRegressor(activation="tanh", max_iter=2, standardize=True),
@@ -23,9 +25,7 @@ MODELS = {
 
 
 @pytest.fixture(params=MODELS)
-def model(request, monkeypatch):
-    """It takes any input for one that is large enough to be checked during the prediction."""
-    monkeypatch.setattr(examples, "CACHED_BYTES", 0)
+def model(request):
     return MODELS[request.param]().fit(X, y)
 
 
@@ -33,22 +33,21 @@ def model(request, monkeypatch):
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize(("value", "word"), [(np.nan, "NaN"), (-np.inf, "infinity")])
 def test_a_late_check_names_the_same_cell(model, jit, order, value, word):
-    spoiled = np.array(X, order=order)
-    spoiled[699, 18] = value
-    with pytest.raises(ValueError, match=f"contains {word}, in column 18, row 699"):
+    spoiled = np.array(LARGE, order=order)
+    spoiled[-1, 18] = value
+    with pytest.raises(ValueError, match=f"contains {word}, in column 18, row {len(LARGE) - 1}"):
         model.set_params(jit=jit).predict(spoiled)
 
 
-def test_a_late_check_changes_no_answer(model, monkeypatch, loads):
-    late = model.set_params(jit=True).predict(X)
+def test_a_late_check_changes_no_answer(model, loads):
+    late = model.set_params(jit=True).predict(LARGE)[: len(X)]
     assert all(isinstance(load.job.function, CheckFinite) for load in loads)
-    monkeypatch.setattr(examples, "CACHED_BYTES", X.nbytes)
     np.testing.assert_array_equal(model.predict(X), late)
     assert not isinstance(loads[-1].job.function, CheckFinite)
 
 
 def test_finite_inputs_whose_sums_overflow_are_not_refused(model):
-    assert len(model.set_params(jit=True).predict(np.full((20, 19), 1e308))) == 20
+    assert len(model.set_params(jit=True).predict(np.full_like(LARGE, 1e308))) == len(LARGE)
 
 
 @pytest.mark.parametrize(("max_memory", "is_copied"), [(None, True), (X.nbytes - 1, False)])

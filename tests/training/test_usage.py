@@ -45,8 +45,8 @@ def test_a_reopened_models_first_call_is_eager(
 ):
     """This uses the real cost model, on a call that is large enough to gain from compiled code."""
     X, y = np.tile(digits[0], (3, 1)), np.tile(digits[1], 3)
-    model = MLPClassifier(max_iter=1, jit=False, random_state=0).fit(X, y).set_params(jit="auto")
-    model.t_ = 10**12
+    model = MLPClassifier(max_iter=1, jit=False, n_threads=1, random_state=0).fit(X, y)
+    model.set_params(jit="auto").t_ = 10**12
     forget_usage()
     loads.clear()
     CALLS[call](reopened(model, tmp_path), X, y)
@@ -69,7 +69,7 @@ def test_repeated_calls_are_compiled_once_their_rows_repay_it(
 
 def test_the_real_cost_model_compiles_a_long_series_of_calls(digits, loads):
     X, y = np.tile(digits[0], (3, 1)), np.tile(digits[1], 3)
-    model = MLPClassifier(random_state=0)
+    model = MLPClassifier(n_threads=1, random_state=0)
     for call in (lambda: model.partial_fit(X, y, classes=range(10)), lambda: model.predict(X)):
         loads.clear()
         while len(loads) < 200 and not any(load.compiled for load in loads):
