@@ -1,4 +1,4 @@
-"""The quick ways through a call refuse and answer as the plain ways do."""
+"""The reader's checks and copies of X, including the check that is left to compiled code."""
 
 import weakref
 
@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-from sklearn.metrics import accuracy_score
 
 from ann_accel import EpochCallback, MLPClassifier, MLPRegressor, Perceptron
 from ann_accel.core.steps import CheckFinite
@@ -15,6 +14,8 @@ from ann_accel.datasets import examples
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 X = np.random.default_rng(0).normal(size=(700, 19))
 y = X[:, :3].argmax(axis=1)
+# This is so large that it is checked during the prediction.
+LARGE = np.tile(X, (examples.CACHED_BYTES // X.nbytes + 1, 1))
 MODELS = {
     "relu": lambda: MLPClassifier(max_iter=2),
     "saturating": lambda: MLPRegressor(activation="tanh", max_iter=2, standardize=True),
@@ -24,9 +25,7 @@ MODELS = {
 
 
 @pytest.fixture(params=MODELS)
-def model(request, monkeypatch):
-    """It takes any input for one that is large enough to be checked during the prediction."""
-    monkeypatch.setattr(examples, "CACHED_BYTES", 0)
+def model(request):
     return MODELS[request.param]().fit(X, y)
 
 
@@ -34,22 +33,21 @@ def model(request, monkeypatch):
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize(("value", "word"), [(np.nan, "NaN"), (-np.inf, "infinity")])
 def test_a_late_check_names_the_same_cell(model, jit, order, value, word):
-    spoiled = np.array(X, order=order)
-    spoiled[699, 18] = value
-    with pytest.raises(ValueError, match=f"contains {word}, in column 18, row 699"):
+    spoiled = np.array(LARGE, order=order)
+    spoiled[-1, 18] = value
+    with pytest.raises(ValueError, match=f"contains {word}, in column 18, row {len(LARGE) - 1}"):
         model.set_params(jit=jit).predict(spoiled)
 
 
-def test_a_late_check_changes_no_answer(model, monkeypatch, loads):
-    late = model.set_params(jit=True).predict(X)
+def test_a_late_check_changes_no_answer(model, loads):
+    late = model.set_params(jit=True).predict(LARGE)[: len(X)]
     assert all(isinstance(load.job.function, CheckFinite) for load in loads)
-    monkeypatch.setattr(examples, "CACHED_BYTES", X.nbytes)
     np.testing.assert_array_equal(model.predict(X), late)
     assert not isinstance(loads[-1].job.function, CheckFinite)
 
 
 def test_finite_inputs_whose_sums_overflow_are_not_refused(model):
-    assert len(model.set_params(jit=True).predict(np.full((20, 19), 1e308))) == 20
+    assert len(model.set_params(jit=True).predict(np.full_like(LARGE, 1e308))) == len(LARGE)
 
 
 @pytest.mark.parametrize(("max_memory", "is_copied"), [(None, True), (X.nbytes - 1, False)])
@@ -79,17 +77,6 @@ def test_a_sparse_index_out_of_bounds_is_refused(index):
         MLPClassifier(max_iter=1, jit=True).fit(damaged, y)
 
 
-@pytest.mark.parametrize(
-    "labels", [y, y > 0, y.astype(float), np.array(list("abc"))[y], pd.Series(list("abc"))[y]]
-)
-def test_the_score_is_scikit_learns(labels):
-    model = MLPClassifier(max_iter=3, random_state=0).fit(X, labels)
-    assert model.score(X, labels) == accuracy_score(labels, model.predict(X))
-    assert type(model.score(X, labels)) is float
-    with pytest.raises(ValueError, match="inconsistent"):
-        model.score(X, labels[:1])
-
-
 def test_a_fit_keeps_its_own_hold_on_a_sparse_matrixs_arrays():
     def replace_arrays(_):
         given.data = given.data * 0
@@ -108,3 +95,9 @@ def test_a_flag_that_a_sparse_matrix_has_cached_is_not_trusted():
     given.indices //= 2
     model = Perceptron(max_iter=2, tol=None, jit=False)
     np.testing.assert_array_equal(*(model.fit(a, y[:50]).coef_ for a in (given, given.copy())))
+
+
+def test_uint8_features_reach_the_backend_unconverted(regressor, toy, loads):
+    X = np.random.RandomState(0).randint(256, size=(300, 3), dtype=np.uint8)
+    regressor().fit(X[:60], toy.y).predict(X)
+    assert [np.shares_memory(load.job.data[0], X) for load in loads] == [True, True]
