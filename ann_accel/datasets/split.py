@@ -24,7 +24,9 @@ class Split(NamedTuple):
 
     @property
     def key(self) -> tuple[Any, ...]:
-        return (*self[:2], None if self.strata is None else zlib.crc32(self.strata.data))
+        """What tells this split from others, in a saved state."""
+        rows = self.strata if self.held_out is None else self.held_out
+        return (*self[:2], None if rows is None else zlib.crc32(np.ascontiguousarray(rows).data))
 
 
 def held_out_count(n_rows: int, fraction: float) -> int:

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from typing import Any, Self
 
 from ann_accel.backends import Backend, eager
+from ann_accel.backends.compiled import DataFormat
 from ann_accel.backends.interface import Job, Runner, SequenceLayout, StepFunction
 from ann_accel.core import Arrays
 from ann_accel.core.architecture import Architecture
@@ -208,8 +209,8 @@ def run_forward(
     n_rows = examples.n_rows if rows is None else len(rows)
     costs = PREDICTING_LATER if has_compiler_started() else PREDICTING
     work = Workload(costs, network, examples, state[0].dtype, members)
-    kind = function, state[0].dtype, examples.X.dtype, type(examples.X), type(examples.transform)
-    used = prediction_usage(kind)
+    inputs = DataFormat.of(examples.X), examples.stays_sparse, type(examples.transform), bool(check)
+    used = prediction_usage((function, state[0].dtype, inputs))  # These tell programs apart.
     if backend.may_move:
         dataset = ArrayDataset(examples)
         dataset.n_rows = n_rows

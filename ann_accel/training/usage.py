@@ -57,7 +57,8 @@ def has_compiler_started() -> bool:
 def earlier_training_rows(network: Architecture, samples: int) -> int:
     """Return how many of the `samples` that a model has been trained on count for its next call.
 
-    For a model that was made in this process, that is all of them, whatever else has run.
+    For a model that was made in this process, that is all of them, unless so many other jobs have
+    run since its last call that its count has been forgotten.
     """
     return min(samples, _usage(network.shapes).rows)
 

@@ -193,9 +193,6 @@ def test_held_out_rows_are_scored_and_not_trained_on(execution):
     assert state.history.validation_losses[-1] == pytest.approx(loss, rel=1e-12)
 
 
-@pytest.mark.xfail(
-    strict=True, reason="`Split.key` leaves out `held_out`, so the old split is kept"
-)
 def test_a_state_that_trains_on_takes_the_new_datasets_held_out_rows():
     state = trained(data=dataset(np.arange(12)), early_stopping=True)
     trained(state=next_call(state), data=dataset(np.arange(20)), early_stopping=True)

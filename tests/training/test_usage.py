@@ -111,13 +111,7 @@ def compilations(monkeypatch):
     [
         (20, "CF"),
         (CACHED_PROGRAMS + 1, "C"),
-        pytest.param(
-            CACHED_PROGRAMS // 2 + 1,
-            "CF",
-            marks=pytest.mark.xfail(
-                strict=True, reason="programs that share a count outnumber the counts"
-            ),
-        ),
+        (CACHED_PROGRAMS // 2 + 1, "CF"),
     ],
 )
 def test_jobs_in_rotation_are_not_compiled_over_and_over(
