@@ -259,10 +259,12 @@ def _targets(Y: Any, shape: tuple[int, int], output: str) -> NDArray[Any]:
     refuse_masked(Y, "Y")
     Y = as_matrix(np.reshape(Y, (-1, 1)) if np.ndim(Y) == 1 else Y, "Y")
     if Y.shape != shape:
-        raise ValueError(f"Y has shape {Y.shape}, not {shape}. Classes go in one-hot.")
+        raise ValueError(f"Y has shape {Y.shape}, not {shape}. Classes must be one-hot encoded.")
     Y = Y if isinstance(Y, np.ndarray) else Y.toarray()
     if output != "identity" and (Y.min() < 0 or (output != "exp" and Y.max() > 1)):
-        raise ValueError(f"Y runs from {Y.min()} to {Y.max()}, beyond what {output} outputs can.")
+        raise ValueError(
+            f"Y runs from {Y.min()} to {Y.max()}, which {output} outputs cannot reach."
+        )
     if output == "softmax" and not np.allclose(Y.sum(axis=1), 1):
         raise ValueError('With loss="log_loss", each row of Y must sum to one.')
     return Y

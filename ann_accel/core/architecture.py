@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 from ann_accel.core import Array, Arrays, NamedArrays, Namespace
@@ -27,12 +28,10 @@ class Architecture:
         take and return arrays in this order, which is also the order of the random draws.
     shapes, decays, layer_numbers : sequence
         Those of each parameter. A layer's number starts its parameters' full names.
-    size : int
-        The number of entries in all the parameters.
-    widths : list of int
-        The length of each parameter that does not decay. For biases, that is a layer's units.
+    size, n_weights : int
+        The number of entries in all the parameters, and in those that decay.
     sizes : list of int
-        The number of inputs, and then the widths.
+        The number of inputs, and then of units in each dense layer or cell.
     """
 
     def __init__(self, modules: Sequence[Module], *settings: Hashable) -> None:
@@ -48,8 +47,9 @@ class Architecture:
         self.shapes = tuple(each.shape for _, _, each in listed)
         self.decays = tuple(each.decays for _, _, each in listed)
         self.size = sum(map(math.prod, self.shapes))
-        self.widths = [math.prod(each.shape) for _, _, each in listed if not each.decays]
-        self.sizes = [self.shapes[0][0], *self.widths] if listed else []
+        self.n_weights = sum(map(math.prod, compress(self.shapes, self.decays)))
+        ends = [sizes for module in modules if (sizes := module.sizes())]
+        self.sizes = [fan_in for fan_in, _ in ends[:1]] + [fan_out for _, fan_out in ends]
         self._places = [(j, i, each.name) for j, (i, _, each) in enumerate(listed)]
         self._groups: dict[str, list[str]] = {}
         for full_name, each in self.parameters.items():

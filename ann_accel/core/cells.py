@@ -21,6 +21,9 @@ class Cell(Module):
     context_units: int  # in the state that comes back: its own units, or the network's outputs
     activation: Activation
 
+    def sizes(self) -> tuple[int, int]:
+        return self.fan_in, self.units
+
     def state_widths(self) -> list[int]:
         return [self.units]
 

@@ -28,6 +28,10 @@ class Module:
     def parameters(self) -> Sequence[Parameter]:
         return ()
 
+    def sizes(self) -> tuple[int, int] | None:
+        """Return the numbers of inputs and outputs, or None if each unit just passes through."""
+        return None
+
     def kinks(self, cache: Arrays) -> Arrays:
         """Return the values at whose zeros the derivative jumps. Gradient checks avoid those."""
         return ()
@@ -65,6 +69,9 @@ class Dense(Layer):
             Parameter("weights", (self.fan_in, self.fan_out), decays=True, bound=bound),
             Parameter("bias", (self.fan_out,), bound=bound),
         )
+
+    def sizes(self) -> tuple[int, int]:
+        return self.fan_in, self.fan_out
 
     @staticmethod
     def apply(p: NamedArrays, x: Array) -> Array:

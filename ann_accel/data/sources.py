@@ -53,7 +53,11 @@ def values_and_header(X: Any) -> tuple[Any, Any]:
 
 
 class Source:
-    """The base class for reading X, and optionally y and sample weights, in chunks."""
+    """The base class for reading X, and optionally y and sample weights, in chunks.
+
+    A subclass sets the attributes below before it calls `__init__`. Unless it has an `array`, it
+    also overrides `chunks`, which gets each chunk's y and weights from `_labels`.
+    """
 
     n_rows: int
     is_counted = True  # Otherwise `n_rows` is not known, and the rows can be read only once.

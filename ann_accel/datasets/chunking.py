@@ -1,7 +1,7 @@
 """Decides which data is read in chunks, and joins the predictions for such data."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -19,7 +19,11 @@ from ann_accel.forking import IMPORT_LOCK
 
 
 def open_source(
-    data: Data, backend: Backend, names: Any, max_memory: float | None, reads_once: bool
+    data: Data,
+    backend: Backend,
+    names: Sequence[str] | None,
+    max_memory: float | None,
+    reads_once: bool,
 ) -> tuple[Source | None, int]:
     """Return the data as a `Source` with its memory budget, or None if X can be used as it is.
 
@@ -36,7 +40,7 @@ def open_source(
         return StreamSource(X, y, weight, names, None if reads_once else budget), budget
     if container_of(X) is Container.DATASET:
         with IMPORT_LOCK:
-            from ann_accel.data.datasets import DatasetSource
+            from ann_accel.data.arrow_datasets import DatasetSource
 
         return DatasetSource(X, y, weight, names), memory.budget(max_memory)
     room = math.inf  # on the device

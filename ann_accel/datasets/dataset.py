@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
+from numpy.typing import NDArray
 
 from ann_accel.backends import Backend
 from ann_accel.data.matrices import chunks
@@ -42,7 +43,7 @@ class Dataset(ABC):
     n_dropped = 0
     is_in_memory = True
     validation: Examples | None = None
-    feature_names: Any = None
+    feature_names: NDArray[Any] | None = None
     median_share: float | None = None
     warnings: Sequence[Warning] = ()
 

@@ -41,7 +41,7 @@ class Examples(NamedTuple):
 
     @property
     def stays_sparse(self) -> bool:
-        """Whether compiled code should multiply by X entry by entry. It cannot centre it so."""
+        """Whether compiled code should use only the stored entries. Centring would fill X in."""
         X = self.X
         if type(X) is np.ndarray:
             return False

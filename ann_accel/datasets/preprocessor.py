@@ -10,7 +10,7 @@ from ann_accel.core.transforms import PiecewiseEncoding, Standardize
 from ann_accel.data.labels import class_weights
 from ann_accel.data.matrices import for_precision
 from ann_accel.data.resident import affine, to_host
-from ann_accel.data.statistics import ColumnStats
+from ann_accel.data.statistics import ColumnStats, Floats
 from ann_accel.datasets.encoders import ClassEncoder
 from ann_accel.datasets.examples import Examples
 from ann_accel.datasets.running_statistics import RunningStats
@@ -18,8 +18,6 @@ from ann_accel.datasets.training_rows import TrainingRows
 
 # float32 loses a column's detail once its mean is this many times its spread.
 LARGE_OFFSET = 1e3
-
-Vector = NDArray[np.float64]
 
 
 class Preprocessor(NamedTuple):
@@ -37,7 +35,7 @@ class Preprocessor(NamedTuple):
     running_inputs: tuple[Any, ...] | None = None
     running_targets: tuple[Any, ...] | None = None
     standardizes: bool | None = None  # the first fit's `standardize`
-    class_weights: Vector | None = None
+    class_weights: Floats | None = None
     encoding: PiecewiseEncoding | None = None
 
     def inputs(self, examples: Examples, dtype: np.dtype[Any]) -> Examples:
@@ -180,7 +178,7 @@ class PreprocessorFit:
             self.warnings.append(UserWarning(text))
         self._set(input_mean=center, input_scale=scale, running_inputs=running.stored())
 
-    def _fill_values(self, running: RunningStats) -> Vector:
+    def _fill_values(self, running: RunningStats) -> Floats:
         """A median cannot be continued, so that of several calls is the weighted mean of theirs."""
         takes_mean, old = self._config.missing == "mean", self.preprocessor
         fill = running.mean if takes_mean else self._rows.medians()
@@ -219,7 +217,7 @@ class PreprocessorFit:
         self._set(class_weights=weights)
 
 
-def _checked_scale(stats: ColumnStats, name: str) -> Vector:
+def _checked_scale(stats: ColumnStats, name: str) -> Floats:
     scale = stats.scale()
     if not np.isfinite(scale).all():
         raise ValueError(f"Column {np.isfinite(scale).argmin()} of {name} is too large to square.")

@@ -91,7 +91,8 @@ class Reader:
 
     def source(self, data: Data, reads_once: bool = False) -> tuple[Source | None, int]:
         """Return selected data as a source with its memory budget, unless it is all at hand."""
-        return open_source(data, self.backend, self.columns.names, self.max_memory, reads_once)
+        names = None if self.columns.names is None else list(self.columns.names)
+        return open_source(data, self.backend, names, self.max_memory, reads_once)
 
     @contextmanager
     def whole(self, data: Data, keeps_integers: bool) -> Iterator[Data]:

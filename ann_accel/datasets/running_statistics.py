@@ -67,7 +67,7 @@ class RunningStats(NamedTuple):
         return self._replace(was_far=False, pending=(total, sums + distance, squares + square))
 
     def added(self, stats: ColumnStats, total: float) -> tuple["RunningStats", bool]:
-        """Merge in the pending rows and a call's. Tell too whether a spread has leapt for good."""
+        """Merge in a call's rows. Also tell whether a variance has jumped in two calls running."""
         earlier, (weight, sums, squares) = self.stats, self.pending
         if weight:
             shift = sums / weight

@@ -68,7 +68,7 @@ class Sampler(Protocol):
     def weights(self, examples: Examples, preprocess: Preprocess, shuffles: bool) -> WeightRuns:
         """Yield the training rows' weights in runs, with their numbers of targets if several.
 
-        `examples` is the dataset's, preprocessed. The order counts unless an epoch `shuffles`.
+        `examples` is the dataset's, preprocessed. Unless epochs shuffle, the rows are in order.
         """
 
     def state(self) -> SamplerState: ...

@@ -17,6 +17,7 @@ from ann_accel.data.targets import as_weights
 from ann_accel.datasets.columns import Data
 from ann_accel.datasets.examples import Examples
 from ann_accel.datasets.reader import Reader
+from ann_accel.datasets.split import Rows
 
 _REMOVE_PADDING = (
     " If NaN pads the sequences to one length, pass a list of (steps, features) arrays without the "
@@ -63,7 +64,7 @@ class SequenceReader(Reader):
             y, weight = _by_step(inputs.bounds, y, weight)
         return inputs.with_targets(y, weight)
 
-    def _infer_target_per(self, bounds: Any, y: Any, weight: Any) -> str:
+    def _infer_target_per(self, bounds: Rows, y: Any, weight: Any) -> str:
         if not sequences.has_steps(y, bounds):
             return "sequence"
         if (
@@ -105,7 +106,7 @@ def _warn_caller(text: str) -> None:
     warnings.warn(text, stacklevel=len(list(inner)) + 1)
 
 
-def _by_step(bounds: Any, y: Any, weight: Any) -> tuple[Any, Any]:
+def _by_step(bounds: Rows, y: Any, weight: Any) -> tuple[Any, Any]:
     """Return a target and a weight for each step. A sequence's weight goes to all its steps."""
     if sequences.has_steps(weight, bounds):
         weight = _flattened(sequences.join_steps(weight, bounds, "sample_weight"))

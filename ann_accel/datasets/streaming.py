@@ -19,7 +19,7 @@ from ann_accel.datasets.examples import Examples
 from ann_accel.datasets.reader import Reader
 from ann_accel.datasets.sampler import RandomSource, Sampler
 from ann_accel.datasets.split import Rows
-from ann_accel.datasets.windows import FEWEST_STRATA, RowsOnDisk, WindowSampler, window_rows
+from ann_accel.datasets.windows import FEWEST_REGIONS, RowsOnDisk, WindowSampler, window_rows
 
 SAMPLE_ROWS = 16  # that stand for the kind of data that a stream has
 
@@ -43,7 +43,8 @@ class StreamingDataset(Dataset):
         if isinstance(encoder, ClassEncoder):
             all_labels = _labels_in(source, budget, reader.missing == "drop")
         unit = source.storage_chunk_rows
-        is_copied = unit > 1 and window_rows(source.row_bytes, unit, budget) < FEWEST_STRATA * unit
+        can_mix = unit == 1 or window_rows(source.row_bytes, unit, budget) >= FEWEST_REGIONS * unit
+        is_copied = source.array is None or not can_mix
         X: ArrayBuilder | PackedRows = ArrayBuilder(source.n_rows, on_disk=True)
         labels = ArrayBuilder(source.n_rows, on_disk=True)
         skipped = []  # the lengths of leading chunks with no row to keep

@@ -283,7 +283,7 @@ class NetworkEstimator(CallbackSupportMixin, NetworkParameters, metaclass=ABCMet
         self._check_single("hidden_activations")
         depth = len(self.coefs_) - 1
         if not (isinstance(layer, Integral) and -depth <= layer < depth):
-            raise ValueError(f"layer={layer!r} is no index of this model's {depth} hidden layers.")
+            raise ValueError(f"layer={layer!r} is out of range for {depth} hidden layers.")
         predictor = Predictor([self._fitted_network()], backend := self._backend(X))
         return self._reader(backend).map(X, partial(predictor.hidden_activations, layer % depth))
 
@@ -293,7 +293,7 @@ class NetworkEstimator(CallbackSupportMixin, NetworkParameters, metaclass=ABCMet
         call, backend = FitArguments((X, y, sample_weight), is_partial=True), self._backend(X)
         reader = self._reader(backend, is_fitting=True)
         dataset = load_dataset(call.data, reader, self._encoder(call), LoadOptions())
-        network = self._network_for(dataset, self._fitted_network().network.widths[:-1])
+        network = self._network_for(dataset, self._fitted_network().network.sizes[1:-1])
         fitted = self._fitted_network(like=network)
         config = self._config(dataset.encoder.loss, is_partial=False)
         return problem_in_float64(network, dataset, config, fitted, backend)

@@ -90,7 +90,7 @@ def from_pickle(state: Attributes) -> Attributes:
     return _with_records(state)
 
 
-def load(path: storage.PathLike, **parameters: Any) -> Any:
+def load(path: storage.PathLike, **parameters: Any) -> BaseEstimator:
     """Return the estimator that `save` wrote to a file. No code in the file can run.
 
     Parameters
@@ -123,7 +123,7 @@ def load(path: storage.PathLike, **parameters: Any) -> Any:
     return model
 
 
-def _rebuilt(content: Attributes) -> Any:
+def _rebuilt(content: Attributes) -> BaseEstimator:
     model = ESTIMATORS[content["estimator"]](**content["parameters"])
     if not all(map(is_fitted_attribute, content["attributes"])):
         raise KeyError(list(content["attributes"]))

@@ -142,9 +142,9 @@ class BaseTabular(BaseModel, metaclass=ABCMeta):
         bagging = Bagging(table, given, self._overrides(), context, random)
         states = bagging.run(self.verbose)
 
-        self._schema, self._features = reader.schema, reader.features
-        self._features.expansion = tuple(states[0].preprocessor.encoding or ())
-        self.n_features_in_, self.column_kinds_ = table.n_columns, reader.schema.kinds()
+        self._schema, self._features = table.schema, table.features
+        self._features.encoding = tuple(states[0].preprocessor.encoding or ())
+        self.n_features_in_, self.column_kinds_ = table.n_columns, table.schema.kinds()
         if table.names and all(isinstance(name, str) for name in table.names):
             self.feature_names_in_ = np.array(table.names, dtype=object)
         if isinstance(reader.encoder, ClassEncoder):
@@ -175,7 +175,7 @@ class BaseTabular(BaseModel, metaclass=ABCMeta):
         inputs = reader.inputs(X)
         for note in reader.notes:
             warnings.warn(note, stacklevel=4)
-        members = fitted_networks(self.networks_, self._features.expansion)
+        members = fitted_networks(self.networks_, self._features.encoding)
         outputs = Predictor(members, self._backend()).predict(readout, inputs)
         return reader.scaling.unscale_targets(outputs.astype(np.float64))
 

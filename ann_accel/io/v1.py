@@ -26,6 +26,7 @@ _HISTORY_FIELDS = {
     "is_over": "is_finished",
     "compiled": "is_compiled",
 }
+_FEATURE_FIELDS = {"gappy": "with_missing", "expansion": "encoding"}
 _MOMENT_NAMES = {0: (), 1: ("velocity",), 2: ("mean", "square")}  # by their number
 
 
@@ -65,8 +66,15 @@ def _resume_state(memory: Content, bookmark: Content, attributes: Content) -> Co
     return {"optimizer": _optimizer(memory, n), "sampler": _renamed(bookmark, _SAMPLER_FIELDS)}
 
 
+def upgrade_table_record(fields: Content) -> Content:
+    """Rename the fields of a Tabular model's `Schema` or `Features`."""
+    return _renamed(fields, _FEATURE_FIELDS)
+
+
 def upgrade_model(old: Content) -> Content:
     new = {name: old[name] for name in ("estimator", "parameters", "attributes")}
+    if features := old["attributes"].get("_features"):
+        new["attributes"]["_features"] = upgrade_table_record(features)
     if "members" in old:
         new["members"] = list(map(upgrade_model, old["members"]))
     if "memory" in old:
@@ -96,7 +104,7 @@ def upgrade_pickle(old: Content) -> Content:
         memory, bookmark, random_state = continuation
         resume = _resume_state(vars(memory), vars(bookmark), new)
         new["_resume"] = resume | {"random_state": random_state}
-    for name in new.keys() & {"_schema", "_features"}:
+    for name in new.keys() & {"_schema", "_features"}:  # These have upgraded themselves.
         new[name] = new[name].__getstate__()
     return new
 

@@ -10,6 +10,7 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from ann_accel.backends import blas
+from ann_accel.core import Arrays
 from ann_accel.core.activations import ACTIVATIONS
 from ann_accel.core.objective import Objective
 from ann_accel.core.schedules import Schedule
@@ -42,11 +43,11 @@ def _network(sizes: Sequence[int], dropout: bool = False) -> Sequential:
     return multilayer(tuple(sizes), ACTIVATIONS["relu"], dropout)
 
 
-def fitted_networks(networks: Sequence[HostArrays], expansion: HostArrays) -> list[FittedNetwork]:
+def fitted_networks(networks: Sequence[HostArrays], encoding: Arrays) -> list[FittedNetwork]:
     """Return the members of a fitted model, from its `networks_` and its encoding's arrays."""
     weights = networks[0][::2]  # That attribute lists each layer's weights, and then its bias.
     network = _network([len(weights[0]), *[matrix.shape[1] for matrix in weights]])
-    shared, names = Preprocessor(encoding=PiecewiseEncoding(*expansion)), network.parameters
+    shared, names = Preprocessor(encoding=PiecewiseEncoding(*encoding)), network.parameters
     return [FittedNetwork(network, dict(zip(names, own, strict=True)), shared) for own in networks]
 
 
@@ -75,7 +76,8 @@ class Bagging:
             chosen,
             random,
         )
-        self._encoder, self._encoding = encoder, encoding = table.encoder, table.encoding
+        self._encoder = encoder = table.encoder
+        self._encoding = encoding = PiecewiseEncoding(*table.features.encoding)
         shape = table.examples.n_rows, encoding.slopes.shape, len(table.prior)
         self.recipe = recipe = within_budget(table.recipe, *shape, chosen)
         sizes = encoding.slopes.shape[1], *recipe.hidden, len(table.prior)

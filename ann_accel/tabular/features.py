@@ -2,7 +2,7 @@
 
 The matrix has scaled numbers, missing-value indicators, category ranks, and target encodings of
 high-cardinality columns. For each batch, the fixed layer turns numbers into a piecewise-linear
-encoding, whose units are called ramps, and ranks into a one-hot encoding, whose units are peaks.
+encoding, with a unit for each bin, and ranks into a one-hot encoding.
 """
 
 import math
@@ -37,9 +37,9 @@ MEAN_BINS = 4
 ROUNDING, SPACING = 6e-7, 0.01
 WHOLE_ROUNDING = 2.0**-24  # Whole numbers print exactly, and only float32 changes them.
 NOISE = 1e-14  # Training values within this relative distance count as one value.
-LINE_SPREAD, RAMPS_HEIGHT = 0.5, 1.4  # These scale a column's linear unit and its ramps.
+LINE_SPREAD, BINS_HEIGHT = 0.5, 1.4  # These scale a column's linear unit and its bins'.
 TAILS = 0.002  # A column's linear unit is clipped at this quantile from each end.
-LARGEST, NARROWEST = 1e15, 1e-15  # These bound values and ramp widths, to fit float32.
+LARGEST, NARROWEST = 1e15, 1e-15  # These bound values and bin widths, to fit float32.
 SAMPLED_ROWS = 4096  # The units are centred on a sample of this many rows.
 
 
@@ -49,7 +49,7 @@ class Unit(NamedTuple):
     column: int
     slope: float
     offset: float
-    is_peak: bool
+    is_one_hot: bool
     gain: float
 
 
@@ -59,13 +59,13 @@ class Features(PickledFields):
     highest: Floats
     middle: Floats
     spread: Floats
-    gappy: Rows  # the numeric columns that get a missing-value indicator
+    with_missing: Rows  # the numeric columns that get a missing-value indicator
     # Each category's rank by frequency, or -1. The last two entries are for UNSEEN and MISSING.
     ranks: list[NDArray[Any]]
     averaged: list[int]  # the columns of `_keys` that are target-encoded
     values: list[NDArray[Any]]  # the sorted values of each of those columns
     means: list[Floats]  # for each value, with a last row for any other
-    expansion: tuple[NDArray[Any], ...] = ()
+    encoding: tuple[NDArray[Any], ...] = ()
     # For each of `averaged`, the (relative, absolute) tolerance of a match. Empty means exact.
     tolerances: list[tuple[float, float]] = field(default_factory=list)
 
@@ -85,7 +85,7 @@ class Features(PickledFields):
         if means is None:
             means = list(self._target_encodings(parsed))
         coded = np.reshape(ranks, (len(ranks), len(numbers))).T
-        parts = [scaled, missing[:, self.gappy], coded, *means]
+        parts = [scaled, missing[:, self.with_missing], coded, *means]
         matrix = np.concatenate(parts, axis=1, dtype=dtype)
         return matrix if matrix.shape[1] else np.zeros((len(matrix), 1), dtype)
 
@@ -204,7 +204,7 @@ def learn(
             features.means.append(table)
             own_means.append(own.astype(recipe.dtype))
     X = features.matrix(parsed, recipe.dtype, own_means)
-    features.expansion = _expansion(list(_units(X, features, weight, recipe)), X, weight)
+    features.encoding = _encoding(list(_units(X, features, weight, recipe)), X, weight)
     return features, X
 
 
@@ -212,7 +212,7 @@ def _ranks(codes: NDArray[Any], size: int, weight: Floats, recipe: Recipe) -> ND
     n_codes = size + 2  # The unseen and the missing are negative, and so come last.
     indices = codes % n_codes
     totals = np.bincount(indices, weight, n_codes)
-    common = np.argsort(-totals.round(9), kind="stable")[: recipe.peaks]
+    common = np.argsort(-totals.round(9), kind="stable")[: recipe.categories]
     counts = np.bincount(indices, None, n_codes)
     common = common[counts[common] >= recipe.fewest_rows]
     ranks = np.full(n_codes, -1, np.int16)
@@ -269,14 +269,14 @@ class _TargetEncoder:
         return self._significant(indices, self._targets, 0.0, counts=True)
 
     def encode_residuals(self, bins: Rows, indices: Rows) -> Encodings:
-        """Encode the residuals of the bins' means, since the ramps already capture the bins."""
+        """Encode the residuals of the bins' means, since the bins' own units capture those."""
         rest = self._targets - self._encode(bins, self._targets)[1][:, 1:]
         return self._significant(indices, rest, MIN_EXPLAINED, counts=False)
 
 
 def _units(X: NDArray[Any], features: Features, weight: Floats, recipe: Recipe) -> Iterator[Unit]:
     n_numbers = len(features.middle)
-    first_code = n_numbers + len(features.gappy)
+    first_code = n_numbers + len(features.with_missing)
     yield Unit(0, 0.0, 0.0, False, 0.0)  # A network needs an input, even if no column varies.
     for j in range(X.shape[1]):
         if first_code <= j < first_code + len(features.ranks):
@@ -289,17 +289,17 @@ def _units(X: NDArray[Any], features: Features, weight: Floats, recipe: Recipe) 
             firsts = np.flatnonzero(np.diff(values, prepend=-np.inf) > noise)
             values, mass = values[firsts], np.add.reduceat(mass, firsts)
         if len(values) == 2:
-            yield _ramp(j, values[0], values[1], 1.0)
+            yield _bin_unit(j, values[0], values[1], 1.0)
         elif len(values) > 2:
             low, high = _quantiles(values, mass, (TAILS, 1 - TAILS))
             if not low < high:
                 low, high = values[[0, -1]]
             spread = np.sqrt(np.cov(values.clip(low, high), aweights=mass, ddof=0))
-            yield _ramp(j, low, high, LINE_SPREAD * (high - low) / spread)
+            yield _bin_unit(j, low, high, LINE_SPREAD * (high - low) / spread)
             bins = recipe.bins if j < n_numbers else min(MEAN_BINS, recipe.bins)
             knots = _knots(values, mass, bins)
             for low, high in pairwise(knots):
-                yield _ramp(j, low, high, RAMPS_HEIGHT / math.sqrt(len(knots) - 1))
+                yield _bin_unit(j, low, high, BINS_HEIGHT / math.sqrt(len(knots) - 1))
 
 
 def _knots(values: Floats, mass: Floats, bins: int) -> Floats:
@@ -314,16 +314,18 @@ def _knots(values: Floats, mass: Floats, bins: int) -> Floats:
     return np.unique(_quantiles(values, capped, np.linspace(0, 1, bins + 1)))
 
 
-def _ramp(column: int, low: float, high: float, gain: float) -> Unit:
+def _bin_unit(column: int, low: float, high: float, gain: float) -> Unit:
     slope = 1 / max(high - low, NARROWEST)
     return Unit(column, slope, -low * slope, False, gain)
 
 
-def _expansion(units: list[Unit], X: NDArray[Any], weight: Floats) -> tuple[NDArray[Any], ...]:
-    columns, slope, offsets, is_peak, gain = np.array(units, np.float64).T
+def _encoding(units: list[Unit], X: NDArray[Any], weight: Floats) -> tuple[NDArray[Any], ...]:
+    columns, slope, offsets, is_one_hot, gain = np.array(units, np.float64).T
     slopes = np.zeros((X.shape[1], len(units)))
     slopes[columns.astype(int), np.arange(len(units))] = slope
     rows = slice(None, None, max(len(X) // SAMPLED_ROWS, 1))
-    plain = PiecewiseEncoding(slopes, offsets, is_peak, 0.0, 1.0).apply(np, X[rows])
+    plain = PiecewiseEncoding(slopes, offsets, is_one_hot, 0.0, 1.0).apply(np, X[rows])
     center = np.average(plain, axis=0, weights=weight[rows])
-    return tuple(np.ascontiguousarray(a, X.dtype) for a in (slopes, offsets, is_peak, center, gain))
+    return tuple(
+        np.ascontiguousarray(a, X.dtype) for a in (slopes, offsets, is_one_hot, center, gain)
+    )

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 TINY_ROWS = 100  # Fewer cannot spare any for validation.
-MOST_UNITS = 1024  # that ramps may add up to, and likewise peaks
+MOST_UNITS = 1024  # that all the bins may add up to, and likewise the one-hot units
 # Multiply-adds for all the final networks. Two current cores do as many in about eight seconds.
 BUDGET = 1.2e12
 UPDATE_ROWS = 24  # An update of the weights takes as long as a pass over so many rows.
-FEW_CATEGORIES = 12  # need no target means, since each has its peak
+FEW_CATEGORIES = 12  # need no target means, since each has its one-hot unit
 ROWS_PER_RARE_ROW = 500  # Each so many rows raise by one the rows that a kept value needs.
 FEWEST_STEPS = 2048  # that a small table is allowed
 FEWEST_EPOCHS, AMPLE_EPOCHS, FEWEST_MEMBERS = 3, 24, 2
@@ -18,8 +18,8 @@ FEWEST_EPOCHS, AMPLE_EPOCHS, FEWEST_MEMBERS = 3, 24, 2
 
 class Recipe(NamedTuple):
     bins: int = 32  # for each column of numbers
-    peaks: int = 256  # for each categorical column
-    fewest_rows: int = 5  # that a category needs for a peak
+    categories: int = 256  # that get a one-hot unit, in each column
+    fewest_rows: int = 5  # that a category needs for such a unit
     takes_means: bool = True
     dtype: Any = np.float32
     members: int = 8
@@ -41,7 +41,7 @@ def recipe_for(n_rows: int, n_numbers: int, n_categorical: int) -> Recipe:
     usual = Recipe()
     recipe = usual._replace(
         bins=min(usual.bins, MOST_UNITS // max(n_numbers, 1)),
-        peaks=min(usual.peaks, max(MOST_UNITS // max(n_categorical, 1), 4)),
+        categories=min(usual.categories, max(MOST_UNITS // max(n_categorical, 1), 4)),
         batch=int(np.clip(n_rows // 32, 32, usual.batch)),
     )
     if n_rows >= TINY_ROWS:

@@ -5,20 +5,18 @@ what the loss gains from them closes most of the gap between the two.
 """
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ann_accel.core.layers import Dense
 from ann_accel.core.objective import Batch, LossScalars, Objective
 from ann_accel.core.sequential import Sequential
 from ann_accel.core.transforms import PiecewiseEncoding
+from ann_accel.data.statistics import Floats
 from ann_accel.datasets.examples import Examples
 from ann_accel.datasets.split import Rows
 from ann_accel.training.state import Parameters
 
 MOST_ROWS, MOST_CELLS = 3000, 300_000  # that one network is tried on
 LEAST_GAIN, MOST_GAIN = 0.1, 2.0
-
-Floats = NDArray[np.floating]
 
 
 def importances(

@@ -13,6 +13,7 @@ from ann_accel.data.resident import all_to_host
 from ann_accel.data.statistics import Floats
 from ann_accel.data.tables import Name, Table, as_name
 from ann_accel.forking import cached_property
+from ann_accel.io import v1
 from ann_accel.tabular.categories import Vocabulary
 from ann_accel.tabular.columns import CALENDAR_PARTS
 
@@ -57,6 +58,7 @@ class PickledFields:
         return {each.name: getattr(self, each.name) for each in fields(self)}  # type: ignore[arg-type]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        state = v1.upgrade_table_record(state)
         names = {each.name for each in fields(self)}  # type: ignore[arg-type]
         type(self).__init__(self, **{name: state[name] for name in names & state.keys()})
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ann_accel.core.transforms import PiecewiseEncoding
 from ann_accel.data import statistics
 from ann_accel.data.matrices import check_finite
 from ann_accel.data.resident import to_host
+from ann_accel.data.statistics import Floats
 from ann_accel.data.tables import Table
 from ann_accel.data.targets import as_target_array, check_weights
 from ann_accel.datasets.columns import Data
@@ -20,25 +20,25 @@ from ann_accel.datasets.loading import in_validation_set
 from ann_accel.datasets.preprocessor import Preprocessor
 from ann_accel.datasets.split import Rows
 from ann_accel.tabular import features, targets
+from ann_accel.tabular.features import Features
 from ann_accel.tabular.folds import duplicate_groups
 from ann_accel.tabular.parser import TableParser
 from ann_accel.tabular.recipe import Recipe, recipe_for
-from ann_accel.tabular.schema import listed_categories
+from ann_accel.tabular.schema import Schema, listed_categories
 from ann_accel.tabular.schema_builder import SchemaBuilder
 
 MOST_COLUMNS = 2048  # The encoding layer grows with their square.
 MEAN_TARGETS = 32  # The most classes or outputs whose means become features.
 
-Floats = NDArray[np.float64]
-
 
 class TrainingTable(NamedTuple):
     examples: Examples
     encoder: Encoder
-    encoding: PiecewiseEncoding
     prior: Floats  # the best constant logits
     groups: Rows  # the row that each is a copy of
     recipe: Recipe
+    schema: Schema
+    features: Features
     n_columns: int
     names: list[Any] | None
 
@@ -53,8 +53,8 @@ class TableReader:
     model_name: str
     encoder: Encoder
     may_be_label: Callable[[str], bool]  # tells a class from a column's name
-    schema: Any = None  # a `Schema`
-    features: Any = None  # `Features`
+    schema: Schema | None = None
+    features: Features | None = None
     scaling: Preprocessor = field(default_factory=Preprocessor)
     notations: Sequence[targets.Notation] = ()
     notes: list[str] = field(default_factory=list)
@@ -88,8 +88,8 @@ class TableReader:
             parsed, self.schema, averaged[rows], weight, groups, recipe, random
         )
         examples = Examples(X, y, None if weight.min() == weight.max() else weight[:, None])
-        codes = self.encoder, PiecewiseEncoding(*self.features.expansion)
-        return TrainingTable(examples, *codes, prior, groups, recipe, table.shape[1], table.names)
+        columns = self.schema, self.features, table.shape[1], table.names
+        return TrainingTable(examples, self.encoder, prior, groups, recipe, *columns)
 
     def validation_set(self, data: Data) -> Examples:
         earlier, self.notes = self.notes, []
@@ -97,7 +97,7 @@ class TableReader:
             table, y, weight, taken = targets.split_table(*data, self._is_class, "X_val")
             y, weight = self._checked_targets(table, y, weight)
             doubts, self.notes = self.notes, []
-            X = self.inputs(table if self.schema.names else table.without(taken)).X
+            X = self.inputs(self._without_targets(table, table, taken)).X
             y = self.encoder.encode(y)
             if isinstance(self.encoder, RegressionEncoder) and y.shape[1] != self.encoder.n_outputs:
                 raise ValueError(f"y has {y.shape[1]} columns, and not {self.encoder.n_outputs}.")
@@ -107,8 +107,10 @@ class TableReader:
         return examples.subset(np.flatnonzero(weight))
 
     def inputs(self, X: Any) -> Examples:
+        assert self.schema is not None
+        assert self.features is not None
         parser = TableParser(self.schema, X if isinstance(X, Table) else Table(X), self.model_name)
-        matrix = self.features.matrix(parser.read(), self.features.expansion[0].dtype)
+        matrix = self.features.matrix(parser.read(), self.features.encoding[0].dtype)
         self.notes += parser.notes
         return Examples(matrix)
 
@@ -117,11 +119,15 @@ class TableReader:
         X, y, weight = data
         if hasattr(X, "columns") or isinstance(y, str):
             table, y, weight, taken = targets.split_table(X, y, weight, self._is_class)
-            X = X if self.schema.names else table.without(taken)
+            X = self._without_targets(X, table, taken)
         else:
             targets.check_chunks(y, weight)
         predicted = predict(X)
         return self._parsed_targets(to_host(y)), predicted, to_host(weight)
+
+    def _without_targets(self, X: Any, table: Table, taken: list[Any]) -> Any:
+        """A schema with names picks out its own columns. Any other needs the targets' removed."""
+        return X if self.schema and self.schema.names else table.without(taken)
 
     def _is_class(self, word: str) -> bool:
         return isinstance(self.encoder, ClassEncoder) and word in list(self.encoder.classes)

@@ -19,7 +19,7 @@ Scorer = Callable[[Examples], Callable[[Parameters], float]]
 
 
 class TrainConfig(NamedTuple):
-    """Fields without a comment are the estimators' parameters of the same name."""
+    """A field that shares its name with one of the estimators' parameters means the same."""
 
     loss: Loss = LOSSES["squared_error"]
     loss_setting: float = 0.0  # such as the quantile

@@ -78,9 +78,8 @@ class Workload:
     ) -> None:
         X = examples.X
         self.costs, self.examples, self.itemsize = costs, examples, dtype.itemsize
-        self.widths = network.widths * members
-        self.weights = network.size * members - sum(self.widths)
-        self.matrices = len(network.shapes) * members - len(self.widths)
+        self.widths = network.sizes[1:] * members
+        self.weights, self.matrices = network.n_weights * members, sum(network.decays) * members
         self.length = X.shape[0] / examples.n_rows  # of a sequence, on average
         # The multiply-adds of one row's forward pass, apart from and with a sparse X's entries.
         self.dense, self.scattered = self.weights, 0

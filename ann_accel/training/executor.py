@@ -42,6 +42,11 @@ def make_job(
     return Job(function, state, data, n_scalars, max_rows, sequences, examples.stays_sparse)
 
 
+def compiles_per_sample(backend: Backend) -> bool:
+    """The perceptron's code is small and serves all shapes, so compiling it always pays."""
+    return backend.may_compile
+
+
 def choose_device(
     backend: Backend, work: Workload, dataset: Dataset, step_rows: int, passes: int, earlier: int
 ) -> tuple[Backend, Dataset]:
@@ -76,7 +81,7 @@ class Executor:
     step_range : tuple of int, optional
         The fewest and the most rows that a full step may have.
     group : ProcessGroup
-        What one of its ranks compiles, all do.
+        If any of its ranks compiles, all do.
     """
 
     def __init__(
@@ -166,7 +171,7 @@ class Executor:
         return True
 
     def read(self, part: slice, last: bool = False) -> HostArrays:
-        """Return some of the state on the host, or nothing if no job has been loaded."""
+        """Return some of the state on the host. The list is empty before the first `load`."""
         if self._runner is None:
             return [array.copy() for array in self._backend.library.fetch(self._held[part])]
         return self._runner.read(part, last)

@@ -5,22 +5,20 @@ from typing import Any
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-from ann_accel.backends import Backend, select
+from ann_accel.backends import Backend
 from ann_accel.core.architecture import Architecture
-from ann_accel.core.steps import Predict
 from ann_accel.data.matrices import float_dtype
-from ann_accel.data.resident import is_cupy
 from ann_accel.data.targets import check_weights
 from ann_accel.datasets.dataset import Dataset
-from ann_accel.datasets.encoders import ClassEncoder
 from ann_accel.datasets.preprocessor import PreprocessorFit
 from ann_accel.datasets.sampler import Sampler, SamplerState
 from ann_accel.datasets.training_rows import TrainingRows
 from ann_accel.training import lbfgs
 from ann_accel.training.config import TrainConfig
 from ann_accel.training.context import Context
+from ann_accel.training.convergence import convergence_warning
 from ann_accel.training.cost_model import TRAINING, Workload
-from ann_accel.training.executor import choose_device, run_forward
+from ann_accel.training.executor import choose_device
 from ann_accel.training.predictor import FittedNetwork
 from ann_accel.training.problem import Problem
 from ann_accel.training.state import Parameters, TrainState, initial_parameters
@@ -30,8 +28,6 @@ from ann_accel.training.validation import ValidationSet
 
 # A typical fit lasts so many times its patience, with early stopping and without.
 STOPS_EARLY_AFTER, STOPS_AFTER = 3, 10
-SAMPLED_ROWS = 256  # nearly always enough to see that a model predicts more than one class
-GLANCED_ROWS = 16  # usually enough, and then a GPU needs no program for this
 
 
 def train(
@@ -69,7 +65,7 @@ def train(
                 lbfgs.minimize(problem, state)
             # Ranks on unlike processors round differently.
             state.parameters = group.broadcast(state.parameters)
-            if text := _convergence_warning(problem, dataset, state):
+            if text := convergence_warning(problem, dataset, state):
                 state.warnings.append(ConvergenceWarning(text))
     finally:
         if not config.is_partial:  # The sample weights of a whole fit have a scale of their own.
@@ -180,35 +176,3 @@ def _validation_set(
     if encoded is not dataset.examples:
         preprocessed = state.preprocessor.examples(encoded, problem.dtype)
     return ValidationSet(encoded, preprocessed, rows, dataset.encoder)
-
-
-def _convergence_warning(problem: Problem, dataset: Dataset, state: TrainState) -> str | None:
-    history, config, encoder = state.history, problem.config, dataset.encoder
-    if history.was_stopped or (config.is_partial and not history.was_cut_short):
-        return None  # A partial fit is meant to run for only one epoch.
-    has_all_rows = dataset.is_in_memory and problem.context.group.size == 1
-    if history.warning or config.is_partial or not (config.checks_for_plateau and has_all_rows):
-        return history.warning
-    if isinstance(encoder, ClassEncoder) and _predicts_one_class(problem, encoder, state):
-        return (
-            "Training stopped on a plateau: the model predicts one class for every training row. "
-            "Scale the inputs, raise learning_rate_init or n_iter_no_change, or lower tol."
-        )
-    return None
-
-
-def _predicts_one_class(problem: Problem, encoder: ClassEncoder, state: TrainState) -> bool:
-    if encoder.is_multilabel or len(encoder.classes) < 2:
-        return False
-    network, backend = problem.network, problem.context.backend
-    inputs, parameters = problem.examples._replace(y=None, weight=None), state.parameters.values()
-    function = Predict(network, encoder.decision(problem.config.loss.output))
-    tries = [(backend, SAMPLED_ROWS), (backend, None)]
-    if backend.is_gpu and not is_cupy(inputs.X):
-        tries.insert(0, (select("cpu", jit=False), GLANCED_ROWS))
-    for where, count in tries:
-        rows = np.arange(0, inputs.n_rows, max(1, inputs.n_rows // count)) if count else None
-        decisions = run_forward(where, function, network, [*parameters], inputs, rows)
-        if decisions.min() < decisions.max():
-            return False
-    return True

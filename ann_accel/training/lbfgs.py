@@ -6,9 +6,9 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 import scipy.optimize
-from numpy.typing import NDArray
 
 from ann_accel.backends import blas
+from ann_accel.data.statistics import Floats
 from ann_accel.training.gradient import FullGradient
 from ann_accel.training.problem import Problem
 from ann_accel.training.state import HostArrays, Parameters, TrainState, all_finite
@@ -16,8 +16,6 @@ from ann_accel.training.stopping import divergence_message
 
 LIKELY_ITERATIONS = 20  # at the least
 THREADED_MULTIPLY_ADDS = 250_000  # A smaller forward pass runs on one thread anyway.
-
-Vector = NDArray[np.float64]
 
 
 def minimize(problem: Problem, state: TrainState) -> None:
@@ -28,15 +26,15 @@ def minimize(problem: Problem, state: TrainState) -> None:
         problem = problem._replace(examples=examples.in_float64(), dtype=np.dtype(np.float64))
     bounds = list(pairwise(accumulate(map(math.prod, network.shapes), initial=0)))
 
-    def packed(arrays: HostArrays) -> Vector:
+    def packed(arrays: HostArrays) -> Floats:
         return np.concatenate([array.ravel() for array in arrays], dtype=np.float64)
 
-    def unpacked(vector: Vector, dtype: np.dtype[np.floating]) -> Parameters:
+    def unpacked(vector: Floats, dtype: np.dtype[np.floating]) -> Parameters:
         own = vector.astype(dtype)  # SciPy reuses its vector.
         each = zip(network.parameters, bounds, network.shapes, strict=True)
         return {name: own[i:j].reshape(shape) for name, (i, j), shape in each}
 
-    def evaluate(vector: Vector) -> tuple[float, Vector]:
+    def evaluate(vector: Floats) -> tuple[float, Floats]:
         cost, gradient = full_gradient(list(unpacked(vector, problem.dtype).values()))
         return cost, packed(gradient)
 

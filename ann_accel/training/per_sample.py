@@ -10,17 +10,17 @@ from numpy.typing import NDArray
 from ann_accel.backends.per_sample import PerSampleJob
 from ann_accel.core import Arrays
 from ann_accel.core.perceptron import Learn, Rates, Units, norms
+from ann_accel.data.statistics import Floats
 from ann_accel.datasets.examples import Examples
 from ann_accel.datasets.sampler import ArraySampler
 from ann_accel.training.batches import scalar_table
 from ann_accel.training.config import TrainConfig
 from ann_accel.training.context import Context
 from ann_accel.training.epochs import run_epochs
+from ann_accel.training.executor import compiles_per_sample
 from ann_accel.training.pacing import LEAD_SECONDS, Pacer
 from ann_accel.training.state import all_finite
 from ann_accel.training.stopping import stale_epochs
-
-Floats = NDArray[np.float64]
 
 SPARSE_BIAS_RATE = 0.01  # scikit-learn's: the bias is updated far more often than a sparse weight
 SMALLEST_SCALE = 1e-50  # of the weights, at which it is multiplied into them
@@ -29,7 +29,7 @@ GPU_ENTRY = 20e-9  # the seconds that a GPU takes for each of a row's entries, b
 
 
 class PerceptronRule(NamedTuple):
-    """The learning rate, and the strengths of the two rule."""
+    """The learning rate, and the strengths of the L2 and L1 penalties."""
 
     rate: float
     fits_bias: bool
@@ -66,7 +66,7 @@ class PerSampleTrainer:
     ) -> None:
         self._examples, self._sampler, self._rule, self._score = examples, sampler, rule, score
         self._config, self._context, self._library = config, context, context.backend.library
-        self.is_compiled = context.backend.may_compile  # Its code is small, and serves all shapes.
+        self.is_compiled = compiles_per_sample(context.backend)
         n = len(start.bias)
         self._wide = np.zeros((2 if rule.l1 > 0 else 1, *start.weights.shape))
         self._wide[0] = start.weights
@@ -147,7 +147,7 @@ class PerSampleTrainer:
         self._wide[:, self._which()], self._narrow[:, self._which()] = wide, narrow
         self._scale = 1.0
 
-    def _which(self) -> Any:
+    def _which(self) -> slice | NDArray[np.int64]:
         return slice(None) if len(self._active) == len(self._stale) else self._active
 
     def finish_epoch(self) -> bool:

@@ -17,6 +17,7 @@ from ann_accel.core.steps import Predict
 from ann_accel.data.labels import class_weights
 from ann_accel.data.matrices import as_matrix, float_dtype, for_precision
 from ann_accel.data.resident import host_array
+from ann_accel.data.statistics import Floats
 from ann_accel.data.targets import check_weights
 from ann_accel.datasets.dataset import Dataset
 from ann_accel.datasets.encoders import ClassEncoder
@@ -26,7 +27,7 @@ from ann_accel.datasets.split import Rows, Split
 from ann_accel.training.config import TrainConfig
 from ann_accel.training.context import Context
 from ann_accel.training.executor import run_forward
-from ann_accel.training.per_sample import FirstUnits, Floats, PerceptronRule, PerSampleTrainer
+from ann_accel.training.per_sample import FirstUnits, PerceptronRule, PerSampleTrainer
 from ann_accel.training.predictor import FittedNetwork, Predictor
 from ann_accel.training.usage import Fitting
 

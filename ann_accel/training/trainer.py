@@ -93,7 +93,7 @@ class Trainer:
             state.optimizer.moments = {}
         if limit == "max_time":
             epoch = len(history.losses)
-            history.warning = f"Training reached max_time in epoch {epoch}, unconverged."
+            history.warning = f"Training reached max_time in epoch {epoch}, before converging."
         elif limit and config.schedule.kind != "cosine":  # That is meant to run to its end.
             history.warning = (
                 f"Stochastic Optimizer: Maximum iterations ({config.max_iter}) reached and the "

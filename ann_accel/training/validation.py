@@ -35,7 +35,7 @@ class ValidationSet(NamedTuple):
 
 
 class Validator:
-    """Scores parameters that stay on their device. With two methods, a GPU is waited for once.
+    """Scores parameters on their device. `start` queues the work, and `finish` reads it.
 
     `calls` is how often it expects to be used, or infinity if it has to be compiled.
     """
