@@ -110,6 +110,11 @@ class ClassEncoder:
         if self.is_multilabel and listed is not None:
             listed = found if is_new else None
         self.classes = resolve_classes(self.classes, found, listed, self.is_partial)
+        if self.is_multilabel and y.shape[1] != len(self.classes):
+            raise ValueError(
+                f"The model was fitted with {len(self.classes)} labels, but y's columns hold "
+                f"{y.shape[1]}."
+            )
         return encode(y, own, self.classes)
 
     def encode(self, y: Matrix) -> Matrix:

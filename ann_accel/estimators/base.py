@@ -99,7 +99,7 @@ class BaseModel(QuickValidation):
         starts_on_cpu = self.backend == "auto" and not is_resident(X)
         return backends.select(self.backend, self.jit, self.n_threads, precision, starts_on_cpu)
 
-    def _columns(self, is_new: bool = False) -> Columns:
+    def _make_columns(self, is_new: bool = False) -> Columns:
         get = self.__dict__.get
         known = get("n_features_in_"), get("feature_names_in_"), get("excluded_columns_")
         return Columns(type(self).__name__, is_new, *known, self._may_be_label)

@@ -12,9 +12,10 @@ from sklearn.utils.validation import check_is_fitted
 from ann_accel.data.metrics import accuracy
 from ann_accel.datasets import encoders
 from ann_accel.datasets.encoders import ClassEncoder, RegressionEncoder
+from ann_accel.docstrings import documented
 from ann_accel.estimators.multilayer import MultilayerEstimator
 from ann_accel.estimators.network_estimator import NetworkEstimator, has_stochastic_solver
-from ann_accel.estimators.parameters import CONSTRAINTS, FitArguments, documented
+from ann_accel.estimators.parameters import CONSTRAINTS, FitArguments
 from ann_accel.estimators.saving import saveable
 from ann_accel.estimators.sklearn_compat import StrOptions
 from ann_accel.forking import cached_property
@@ -70,30 +71,30 @@ class Classifier(ClassifierMixin, NetworkEstimator):
 
     def predict(self, X: Any) -> Any:
         """Return each row's likeliest class, or its row of labels."""
-        readouts = (encoder := self._encoder()).readouts(self.out_activation_)
+        readouts = (encoder := self._make_encoder()).readouts(getattr(self, "out_activation_", ""))
         if self._members()[0] is self:
-            return self._predict(X, readouts.decision, encoder.decode)
-        return self._predict(X, readouts.probability, encoder.decode_probabilities)
+            return self._outputs(X, readouts.decision, encoder.decode)
+        return self._outputs(X, readouts.probability, encoder.decode_probabilities)
 
     def predict_proba(self, X: Any) -> NDArray[Any]:
         """Return the probability of each of `classes_`, for each row."""
-        readouts = self._encoder().readouts(self.out_activation_)
+        readouts = self._make_encoder().readouts(self.out_activation_)
         if self.out_activation_ in ("softmax", "logistic"):
-            return self._predict(X, readouts.probability)
+            return self._outputs(X, readouts.probability)
         # As in scikit-learn, setting `out_activation_` to "identity" gives the logits.
         readout = RegressionEncoder.decision(self.out_activation_)
-        return self._predict(X, readout, encoders.two_sided)
+        return self._outputs(X, readout, encoders.two_sided)
 
     def predict_log_proba(self, X: Any) -> NDArray[Any]:
         """Return the logarithm of `predict_proba`, which is finite even where that is zero."""
-        readouts = self._encoder().readouts(self.out_activation_)
-        return self._predict(X, readouts.log_probability, log=True)
+        readouts = self._make_encoder().readouts(self.out_activation_)
+        return self._outputs(X, readouts.log_probability, log=True)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the share of rows whose class, or whole set of labels, is predicted exactly."""
         return accuracy(self._comparisons(X, y, sample_weight))
 
-    def _encoder(self, call: FitArguments | None = None) -> ClassEncoder:
+    def _make_encoder(self, call: FitArguments | None = None) -> ClassEncoder:
         listing = (call.is_partial, call.classes) if call else (False, None)
         if call and not self.__sklearn_is_fitted__():
             return ClassEncoder(self.loss, None, False, hasattr(call.data[1], "nnz"), *listing)

@@ -61,7 +61,7 @@ def _refuse_unknown_settings(
 
 
 class MultilayerEstimator(NetworkEstimator):
-    def _network(self, sizes: tuple[int, ...], dropout: bool = False) -> Architecture:
+    def _make_network(self, sizes: tuple[int, ...], dropout: bool = False) -> Architecture:
         return multilayer(sizes, ACTIVATIONS[self.activation], dropout)
 
     @classmethod
@@ -103,7 +103,7 @@ class MultilayerEstimator(NetworkEstimator):
         if "loss" in shared:
             shared["loss"] = "poisson" if self.out_activation_ == "exp" else "squared_error"
         _copy_fitted(self, theirs.set_params(**shared))
-        encoder = self._encoder()
+        encoder = self._make_encoder()
         is_one_vs_all = isinstance(encoder, ClassEncoder) and not encoder.is_multilabel
         if is_one_vs_all and self.n_outputs_ > 1 and self.out_activation_ != "softmax":
             raise ValueError(

@@ -54,11 +54,11 @@ class NetworkEstimator(CallbackSupportMixin, NetworkParameters, metaclass=ABCMet
     """A subclass supplies the network and the target encoder."""
 
     @abstractmethod
-    def _network(self, sizes: tuple[int, ...], dropout: bool = False) -> Architecture:
+    def _make_network(self, sizes: tuple[int, ...], dropout: bool = False) -> Architecture:
         """Return the network with so many units in each layer, from the inputs on."""
 
     @abstractmethod
-    def _encoder(self, call: FitArguments | None = None) -> Encoder:
+    def _make_encoder(self, call: FitArguments | None = None) -> Encoder:
         """Return the encoder for a call to fit, or the fitted model's."""
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -146,7 +146,7 @@ class NetworkEstimator(CallbackSupportMixin, NetworkParameters, metaclass=ABCMet
                 first, *others = [member._trained(network, task) for member, task in members]
                 fitted = model._copy(attributes.of_ensemble([first, *others])) if others else first
                 self._publish(before, fitted)
-        return [*dataset.warnings, *model._warnings(states)]
+        return [*dataset.warnings, *model._fit_warnings(states)]
 
     def _starting_point(self, call: FitArguments, group: ProcessGroup) -> Self:
         """Check the call, and return a copy with only the fitted attributes that it builds on."""
@@ -169,11 +169,13 @@ class NetworkEstimator(CallbackSupportMixin, NetworkParameters, metaclass=ABCMet
     def _load_dataset(self, call: FitArguments, context: Context) -> Dataset:
         """Read the call's data, and note on this copy of the model what it is like."""
         is_new = not self.__sklearn_is_fitted__()
-        reader = self._reader(context.backend, is_new, is_fitting=True)
+        reader = self._make_reader(context.backend, is_new, is_fitting=True)
         batch_size = None if self.solver == "lbfgs" else self._batch_size()
         may_be_empty = call.is_partial and not is_new
         options = LoadOptions(batch_size, call.checkpoint is not None, may_be_empty, context.group)
-        dataset = load_dataset(call.data, reader, self._encoder(call), options, call.validation)
+        dataset = load_dataset(
+            call.data, reader, self._make_encoder(call), options, call.validation
+        )
         self.__dict__.update(attributes.of_data(reader, dataset))
         if dataset.n_rows:
             self.out_activation_ = dataset.encoder.loss.output
@@ -181,17 +183,17 @@ class NetworkEstimator(CallbackSupportMixin, NetworkParameters, metaclass=ABCMet
 
     def _network_for(self, dataset: Dataset, hidden: list[int]) -> Architecture:
         sizes = dataset.examples.X.shape[1], *hidden, dataset.encoder.n_outputs
-        return self._network(sizes, dropout=self.dropout > 0)
+        return self._make_network(sizes, dropout=self.dropout > 0)
 
     def _members_to_train(
         self, network: Architecture, dataset: Dataset, call: FitArguments, context: Context
     ) -> list[tuple[Self, Task]]:
         """Return an estimator and a task for each network: this model, or an ensemble's members."""
         log = cast(FitProgress, context.callback)
-        config = self._config(dataset.encoder.loss, call.is_partial)
+        config = self._make_config(dataset.encoder.loss, call.is_partial)
         if self.n_ensemble == 1:
-            checkpoint = self._checkpoint(call, context.group)
-            return [(self, self._task(network, dataset, config, log, checkpoint))]
+            checkpoint = self._make_checkpoint(call, context.group)
+            return [(self, self._make_task(network, dataset, config, log, checkpoint))]
         if is_fitted := self.__sklearn_is_fitted__():
             members = self.estimators_
             seeds = [member.random_state for member in members]
@@ -200,7 +202,7 @@ class NetworkEstimator(CallbackSupportMixin, NetworkParameters, metaclass=ABCMet
             seeds = draw_seeds(self._generator(), self.n_ensemble)
             members = [self._copy(without=CALLBACKS)] * len(seeds)
         seeds, token = context.group.broadcast(seeds), ""
-        if shared := self._checkpoint(call, context.group):
+        if shared := self._make_checkpoint(call, context.group):
             fitted = [member._fitted_network() for member in members if is_fitted]
             start = [array for each in fitted for array in each.parameters.values()]
             seeds, token = shared.ensemble_seeds(seeds, dataset, start)
@@ -209,11 +211,11 @@ class NetworkEstimator(CallbackSupportMixin, NetworkParameters, metaclass=ABCMet
         pairs = []
         for number, own_log in enumerate(log.for_members(config.max_iter)):
             member = members[number]._copy(settings | {"random_state": seeds[number]})
-            checkpoint = member._checkpoint(call, context.group, f".{token}.{number}")
-            pairs.append((member, member._task(network, dataset, config, own_log, checkpoint)))
+            checkpoint = member._make_checkpoint(call, context.group, f".{token}.{number}")
+            pairs.append((member, member._make_task(network, dataset, config, own_log, checkpoint)))
         return pairs
 
-    def _checkpoint(
+    def _make_checkpoint(
         self, call: FitArguments, group: ProcessGroup, suffix: str = ""
     ) -> Checkpoint | None:
         if call.checkpoint is None:
@@ -221,7 +223,7 @@ class NetworkEstimator(CallbackSupportMixin, NetworkParameters, metaclass=ABCMet
         path, settings = os.fsdecode(call.checkpoint) + suffix, self._settings_text(_WITHOUT_EFFECT)
         return Checkpoint(path, call.checkpoint_seconds, type(self).__name__, settings, group)
 
-    def _task(
+    def _make_task(
         self,
         network: Architecture,
         dataset: Dataset,
@@ -238,15 +240,15 @@ class NetworkEstimator(CallbackSupportMixin, NetworkParameters, metaclass=ABCMet
             state.optimizer = optimizer.for_next_call(getattr(self, "t_", 0), continues)
         log.make_model = snapshot = partial(self._with_parameters, network, config, state)
         if config.scoring is None and self.scoring is not None:
-            config = config._replace(scoring=partial(self._scorer, snapshot))
+            config = config._replace(scoring=partial(self._make_scorer, snapshot))
         return Task(dataset, config, state, log, checkpoint)
 
-    def _scorer(
+    def _make_scorer(
         self, make_model: Callable[[Parameters], Self], held_out: Examples
     ) -> Callable[[Parameters], float]:
         """Return the function that applies `scoring` to a model with given parameters."""
-        scorer, X = get_scorer(self.scoring), self._reader(self._backend()).as_given(held_out)
-        y = self._encoder().as_given(held_out.y)
+        scorer, X = get_scorer(self.scoring), self._make_reader(self._backend()).as_given(held_out)
+        y = self._make_encoder().as_given(held_out.y)
         weights = {} if held_out.weight is None else {"sample_weight": held_out.weight[:, 0]}
         changes, without = {"_joins_steps": True}, ["feature_names_in_"]
         return lambda now: scorer(make_model(now)._copy(changes, without), X, y, **weights)
@@ -267,7 +269,7 @@ class NetworkEstimator(CallbackSupportMixin, NetworkParameters, metaclass=ABCMet
             model._resume = ResumeState(state.optimizer, sampler, self.random_state)
         return model
 
-    def _warnings(self, states: list[TrainState]) -> list[Warning]:
+    def _fit_warnings(self, states: list[TrainState]) -> list[Warning]:
         notes = [*{str(note): note for state in states for note in state.warnings}.values()]
         n_rows = states[0].n_rows
         if self.solver != "lbfgs" and self.batch_size != "auto" and self._batch_size() > n_rows:
@@ -285,20 +287,22 @@ class NetworkEstimator(CallbackSupportMixin, NetworkParameters, metaclass=ABCMet
         if not (isinstance(layer, Integral) and -depth <= layer < depth):
             raise ValueError(f"layer={layer!r} is out of range for {depth} hidden layers.")
         predictor = Predictor([self._fitted_network()], backend := self._backend(X))
-        return self._reader(backend).map(X, partial(predictor.hidden_activations, layer % depth))
+        return self._make_reader(backend).map(
+            X, partial(predictor.hidden_activations, layer % depth)
+        )
 
     def as_problem(self, X: Any, y: Any, sample_weight: Any = None) -> tuple[Problem, Parameters]:
         """Return the cost that training on X and y would minimise, and the weights, in float64."""
         self._check_single("check_gradients")
         call, backend = FitArguments((X, y, sample_weight), is_partial=True), self._backend(X)
-        reader = self._reader(backend, is_fitting=True)
-        dataset = load_dataset(call.data, reader, self._encoder(call), LoadOptions())
+        reader = self._make_reader(backend, is_fitting=True)
+        dataset = load_dataset(call.data, reader, self._make_encoder(call), LoadOptions())
         network = self._network_for(dataset, self._fitted_network().network.sizes[1:-1])
         fitted = self._fitted_network(like=network)
-        config = self._config(dataset.encoder.loss, is_partial=False)
+        config = self._make_config(dataset.encoder.loss, is_partial=False)
         return problem_in_float64(network, dataset, config, fitted, backend)
 
-    def _predict(
+    def _outputs(
         self,
         X: Any,
         readout: Readout,
@@ -308,16 +312,18 @@ class NetworkEstimator(CallbackSupportMixin, NetworkParameters, metaclass=ABCMet
         """Return `finish` of the members' mean output for X. With `log`, it is a logarithm."""
         backend = self._backend(X)
         predict = Predictor([each._fitted_network() for each in self._members()], backend).predict
-        reader = self._reader(backend)
+        reader = self._make_reader(backend)
         return reader.map(X, lambda inputs, on_gpu: finish(predict(readout, inputs, on_gpu, log)))
 
     def _comparisons(self, X: Any, y: Any, sample_weight: Any) -> Iterator[Data]:
         self._check_fitted()
-        return self._reader(self._backend(X)).comparisons((X, y, sample_weight), self.predict)
+        return self._make_reader(self._backend(X)).comparisons((X, y, sample_weight), self.predict)
 
-    def _reader(self, backend: Backend, is_new: bool = False, is_fitting: bool = False) -> Reader:
+    def _make_reader(
+        self, backend: Backend, is_new: bool = False, is_fitting: bool = False
+    ) -> Reader:
         fills = None if is_new else attributes.fills(self._members()[0].__dict__)
-        return Reader(backend, self._columns(is_new), self.max_memory, self.missing, fills)
+        return Reader(backend, self._make_columns(is_new), self.max_memory, self.missing, fills)
 
     def _members(self) -> list[Self]:
         is_ensemble = "estimators_" in self.__dict__ and "coefs_" not in self.__dict__
@@ -332,7 +338,7 @@ class NetworkEstimator(CallbackSupportMixin, NetworkParameters, metaclass=ABCMet
 
     def _fitted_network(self, like: Architecture | None = None) -> FittedNetwork:
         """Return the network. `like` is the one that training is about to go on with."""
-        fitted = attributes.to_fitted_network(self.__dict__, self._network)
+        fitted = attributes.to_fitted_network(self.__dict__, self._make_network)
         if like and like.sizes != (own := fitted.network.sizes):
             cause = "y's columns" if like.sizes[:-1] == own[:-1] else "hidden_layer_sizes"
             raise ValueError(

@@ -1,9 +1,8 @@
 """The networks' parameters: what they accept, and what they mean to `training`."""
 
 from dataclasses import dataclass
-from inspect import cleandoc
 from numbers import Integral, Real
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from sklearn.metrics import get_scorer_names
@@ -21,10 +20,6 @@ from ann_accel.estimators.base import BaseModel
 from ann_accel.estimators.sklearn_compat import Interval, NamesFrom, Options, StrOptions
 from ann_accel.io.storage import PathLike
 from ann_accel.training.config import TrainConfig
-
-_PARAMETERS, _ATTRIBUTES = "\n\nParameters\n----------\n", "\n\nAttributes\n----------\n"
-
-Model = TypeVar("Model", bound=BaseModel)
 
 _COUNT = Interval(Integral, 1, None, closed="left")
 _POSITIVE = Interval(Real, 0, None, closed="neither")
@@ -239,6 +234,7 @@ class NetworkParameters(BaseModel):
     def _check_call(self, call: FitArguments) -> None:
         """Refuse bad parameters, and those that do not go with each other or with the call."""
         self._validate_params()
+        self._hidden_sizes()
         if not (isinstance(seconds := call.checkpoint_seconds, Real) and float(seconds) >= 0):
             raise ValueError(f"checkpoint_seconds must be a number, not negative: {seconds!r}.")
         if call.is_partial and self.early_stopping:
@@ -254,7 +250,7 @@ class NetworkParameters(BaseModel):
                 "the weights."
             )
 
-    def _config(self, loss: Loss, is_partial: bool) -> TrainConfig:
+    def _make_config(self, loss: Loss, is_partial: bool) -> TrainConfig:
         optimizer, kind = OPTIMIZERS.get(self.solver), self.learning_rate
         if optimizer is SGD and self.nesterovs_momentum:
             optimizer = NESTEROV
@@ -301,16 +297,3 @@ def hidden_sizes(sizes: Any) -> list[int]:
     if not all(isinstance(size, Integral) and int(size) > 0 for size in listed):
         raise ValueError(f"hidden_layer_sizes must be > 0 and whole numbers, got {sizes!r}.")
     return [int(size) for size in listed]
-
-
-def documented(cls: type[Model]) -> type[Model]:
-    """Add the parameters and attributes that a class's bases list to its own docstring."""
-    ours = (base for base in cls.__mro__ if base.__module__.startswith("ann_accel."))
-    halves = [cleandoc(vars(base).get("__doc__") or "").partition(_ATTRIBUTES) for base in ours]
-    parameters = filter(None, (half[0].partition(_PARAMETERS)[2] for half in halves))
-    attributes = filter(None, (half[2] for half in halves))
-    summary = halves[0][0].partition(_PARAMETERS)[0]
-    cls.__doc__ = (
-        summary + _PARAMETERS + "\n".join(parameters) + _ATTRIBUTES + "\n".join(attributes)
-    )
-    return cls

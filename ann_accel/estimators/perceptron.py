@@ -163,7 +163,7 @@ class Perceptron(ClassifierMixin, BaseModel):
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Train for one more epoch on these rows. The first call must list all `classes`."""
         with self._transaction() as model:
-            start = getattr(model, "coef_", None), getattr(model, "intercept_", None)
+            start = (model.coef_, model.intercept_) if hasattr(model, "coef_") else (None, None)
             model._train((X, y, sample_weight), start, classes, is_partial=True)
         return self
 
@@ -175,8 +175,8 @@ class Perceptron(ClassifierMixin, BaseModel):
         if is_partial and self.early_stopping:
             raise ValueError("early_stopping should be False with partial_fit")
         is_new = not self.__sklearn_is_fitted__()
-        reader = self._reader(data[0], is_new)
-        dataset = load_dataset(data, reader, self._encoder(is_partial, listed), LoadOptions())
+        reader = self._make_reader(data[0], is_new)
+        dataset = load_dataset(data, reader, self._make_encoder(is_partial, listed), LoadOptions())
 
         config = TrainConfig(
             dtype=float_dtype((dataset.examples.X if is_new else to_dense(start[1])).dtype),
@@ -203,11 +203,11 @@ class Perceptron(ClassifierMixin, BaseModel):
         self._resume = ResumeState(OptimizerState(), sampler, self.random_state)
         return warning
 
-    def _reader(self, X: Any, is_new: bool = False) -> Reader:
-        return Reader(self._backend(X), self._columns(is_new), self.max_memory)
+    def _make_reader(self, X: Any, is_new: bool = False) -> Reader:
+        return Reader(self._backend(X), self._make_columns(is_new), self.max_memory)
 
-    def _encoder(self, is_partial: bool = False, listed: Any = None) -> ClassEncoder:
-        classes = getattr(self, "classes_", None)
+    def _make_encoder(self, is_partial: bool = False, listed: Any = None) -> ClassEncoder:
+        classes = self.classes_ if hasattr(self, "coef_") else None
         return ClassEncoder("log_loss", classes, False, False, is_partial, listed, False)
 
     def _generator(self) -> np.random.RandomState:
@@ -216,26 +216,26 @@ class Perceptron(ClassifierMixin, BaseModel):
             return super()._generator()
         return np.random.RandomState(np.random.SFC64(int(self.random_state)))
 
-    def _predict(self, X: Any, readout: Readout, finish: Callable[[Any], Any] = lambda a: a) -> Any:
-        reader, weights = self._reader(X), (self.coef_, self.intercept_, len(self.classes_))
+    def _outputs(self, X: Any, readout: Readout, finish: Callable[[Any], Any] = lambda a: a) -> Any:
+        reader, weights = self._make_reader(X), (self.coef_, self.intercept_, len(self.classes_))
         predict = partial(predict_perceptron, *weights, readout, reader.backend)
         return reader.map(X, lambda inputs, on_gpu: finish(predict(inputs, on_gpu)))
 
     def decision_function(self, X: Any) -> Any:
         """Return each unit's weighted sum: a number a row for two classes, and a row for more."""
         self._check_fitted()
-        sums = self._predict(X, identity)
+        sums = self._outputs(X, identity)
         return sums[:, 0] if sums.shape[1] == 1 else sums
 
     def predict(self, X: Any) -> Any:
         """Return each row's class."""
         self._check_fitted()
-        encoder = self._encoder()
-        return self._predict(X, encoder.decision("softmax"), encoder.decode)
+        encoder = self._make_encoder()
+        return self._outputs(X, encoder.decision("softmax"), encoder.decode)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the share of rows whose class is predicted."""
-        return accuracy(self._reader(X).comparisons((X, y, sample_weight), self.predict))
+        return accuracy(self._make_reader(X).comparisons((X, y, sample_weight), self.predict))
 
     def sparsify(self) -> Self:
         """Store `coef_` as a sparse matrix, which is smaller after an L1 penalty."""

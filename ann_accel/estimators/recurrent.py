@@ -12,9 +12,9 @@ from ann_accel.core.architecture import Architecture
 from ann_accel.core.recurrent import recurrent
 from ann_accel.datasets.reader import Reader
 from ann_accel.datasets.sequence_reader import SequenceReader
+from ann_accel.docstrings import documented
 from ann_accel.estimators.classifier import Classifier
 from ann_accel.estimators.network_estimator import NetworkEstimator
-from ann_accel.estimators.parameters import documented
 from ann_accel.estimators.regressor import Regressor
 from ann_accel.estimators.saving import saveable
 from ann_accel.estimators.sklearn_compat import Interval, StrOptions
@@ -67,16 +67,20 @@ class RecurrentEstimator(NetworkEstimator):
             raise ValueError("hidden_layer_sizes is empty, but feedback needs a hidden layer.")
         return sizes
 
-    def _network(self, sizes: tuple[int, ...], dropout: bool = False) -> Architecture:
+    def _make_network(self, sizes: tuple[int, ...], dropout: bool = False) -> Architecture:
         fed_back = OUTPUTS[self.out_activation_] if self.feedback == "output" else None
         stepwise = self.target_per_ == "step"
         return recurrent(sizes, ACTIVATIONS[self.activation], fed_back, stepwise, dropout)
 
-    def _reader(self, backend: Backend, is_new: bool = False, is_fitting: bool = False) -> Reader:
+    def _make_reader(
+        self, backend: Backend, is_new: bool = False, is_fitting: bool = False
+    ) -> Reader:
         target_per = self.target_per if is_new else self.target_per_
         if is_fitting and self.target_per not in ("auto", target_per):
             raise ValueError(f'target_per has changed, but the model answers by "{target_per}".')
-        reader = SequenceReader(**vars(super()._reader(backend, is_new)), target_per=target_per)
+        reader = SequenceReader(
+            **vars(super()._make_reader(backend, is_new)), target_per=target_per
+        )
         reader.has_labels, reader.joins_steps = isinstance(self, Classifier), self._joins_steps
         return reader
 

@@ -10,9 +10,10 @@ from sklearn.utils.metaestimators import available_if
 from ann_accel.core.losses import LOSSES
 from ann_accel.data.metrics import r2
 from ann_accel.datasets.encoders import RegressionEncoder
+from ann_accel.docstrings import documented
 from ann_accel.estimators.multilayer import MultilayerEstimator
 from ann_accel.estimators.network_estimator import NetworkEstimator, has_stochastic_solver
-from ann_accel.estimators.parameters import CONSTRAINTS, FitArguments, documented
+from ann_accel.estimators.parameters import CONSTRAINTS, FitArguments
 from ann_accel.estimators.saving import saveable
 from ann_accel.estimators.sklearn_compat import Interval, InvalidParameterError, NamesFrom
 
@@ -63,13 +64,13 @@ class Regressor(RegressorMixin, NetworkEstimator):
         """Return a number for each row, or a row of them if there are several targets."""
         self._check_fitted()
         readout = RegressionEncoder.decision(self.out_activation_)
-        return self._predict(X, readout, RegressionEncoder.decode)
+        return self._outputs(X, readout, RegressionEncoder.decode)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the coefficient of determination, R², averaged over the targets."""
         return r2(self._comparisons(X, y, sample_weight))
 
-    def _encoder(self, call: FitArguments | None = None) -> RegressionEncoder:
+    def _make_encoder(self, call: FitArguments | None = None) -> RegressionEncoder:
         return RegressionEncoder(self.loss)
 
 

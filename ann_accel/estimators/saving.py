@@ -63,31 +63,32 @@ def _content(model: BaseEstimator) -> Attributes:
     if resume := model._resume:
         content["resume"] = resume.for_saving()
         content["has_same_seed"] = bool(resume.random_state == model.random_state)
-    return content | {"attributes": _with_plain_records(attributes)}
+    return content | {"attributes": attributes | _plain_records(attributes)}
 
 
-def _with_plain_records(attributes: Attributes) -> Attributes:
-    return attributes | {n: attributes[n].__getstate__() for n in attributes.keys() & _RECORDS}
+def _plain_records(attributes: Attributes) -> Attributes:
+    own = [name for name, kind in _RECORDS.items() if isinstance(attributes.get(name), kind)]
+    return {name: attributes[name].__getstate__() for name in own}
 
 
-def _with_records(attributes: Attributes) -> Attributes:
-    return attributes | {n: _RECORDS[n](**attributes[n]) for n in attributes.keys() & _RECORDS}
+def _records(plain: Attributes) -> Attributes:
+    return {name: _RECORDS[name](**plain[name]) for name in plain.keys() & _RECORDS}
 
 
 def to_pickle(attributes: Attributes) -> Attributes:
     """Return an estimator's attributes without any class of ours but the public ones."""
-    state = _with_plain_records(attributes) | {"_format_version": storage.VERSION}
-    if resume := attributes.get("_resume"):
-        state["_resume"] = resume.for_saving() | {"random_state": resume.random_state}
-    return state
+    resume, records = attributes.get("_resume"), _plain_records(attributes)
+    state = {name: value for name, value in attributes.items() if name not in records}
+    state["_resume"] = resume and resume.for_saving() | {"random_state": resume.random_state}
+    return state | {"_format": {"version": storage.VERSION, "records": records}}
 
 
 def from_pickle(state: Attributes) -> Attributes:
-    state = dict(state) if "_format_version" in state else v1.upgrade_pickle(state)
-    storage.check_version(state.pop("_format_version", 1), "This pickle")
-    if resume := state.get("_resume"):
+    state = dict(state) if "_format" in state else v1.upgrade_pickle(state)
+    storage.check_version((extras := state.pop("_format"))["version"], "This pickle")
+    if resume := state.pop("_resume", None):
         state["_resume"] = ResumeState.from_saved(resume, resume["random_state"])
-    return _with_records(state)
+    return state | _records(extras["records"])
 
 
 def load(path: storage.PathLike, **parameters: Any) -> BaseEstimator:
@@ -127,7 +128,7 @@ def _rebuilt(content: Attributes) -> BaseEstimator:
     model = ESTIMATORS[content["estimator"]](**content["parameters"])
     if not all(map(is_fitted_attribute, content["attributes"])):
         raise KeyError(list(content["attributes"]))
-    vars(model).update(_with_records(content["attributes"]))
+    vars(model).update(content["attributes"] | _records(content["attributes"]))
     if "members" in content:
         model.estimators_ = [_rebuilt(member) for member in content["members"]]
     check_is_fitted(model)

@@ -17,9 +17,10 @@ from ann_accel.datasets.columns import Data
 from ann_accel.datasets.encoders import ClassEncoder, Encoder, RegressionEncoder
 from ann_accel.datasets.loading import is_given
 from ann_accel.datasets.preprocessor import Preprocessor
+from ann_accel.docstrings import documented
 from ann_accel.estimators import attributes
 from ann_accel.estimators.base import BaseModel
-from ann_accel.estimators.parameters import CONSTRAINTS, documented, hidden_sizes
+from ann_accel.estimators.parameters import CONSTRAINTS, hidden_sizes
 from ann_accel.estimators.saving import saveable
 from ann_accel.tabular.bagging import Bagging, fitted_networks
 from ann_accel.tabular.table_reader import TableReader
@@ -98,7 +99,7 @@ class BaseTabular(BaseModel, metaclass=ABCMeta):
     }
 
     @abstractmethod
-    def _encoder(self) -> Encoder: ...
+    def _make_encoder(self) -> Encoder: ...
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "networks_")
@@ -136,7 +137,7 @@ class BaseTabular(BaseModel, metaclass=ABCMeta):
     def _train(self, data: Data, validation: Data) -> list[Warning]:
         """Train this copy of the model, and return the warnings to give."""
         context = Context(self._backend(), deadline=Deadline(self.max_time))
-        reader, random = self._reader(), self._generator()
+        reader, random = self._make_reader(), self._generator()
         table = reader.training_table(data, self.categorical_features, random)
         given = reader.validation_set(validation) if is_given(validation) else None
         bagging = Bagging(table, given, self._overrides(), context, random)
@@ -164,14 +165,14 @@ class BaseTabular(BaseModel, metaclass=ABCMeta):
             given["hidden"] = tuple(hidden_sizes(given["hidden"]))
         return {key: value for key, value in given.items() if value is not None}
 
-    def _reader(self) -> TableReader:
+    def _make_reader(self) -> TableReader:
         get = self.__dict__.get
         scaling = Preprocessor(target_mean=get("target_mean_"), target_scale=get("target_scale_"))
         known = get("_schema"), get("_features"), scaling, get("_target_notations", ())
-        return TableReader(type(self).__name__, self._encoder(), self._may_be_label, *known)
+        return TableReader(type(self).__name__, self._make_encoder(), self._may_be_label, *known)
 
-    def _predict(self, X: Any, readout: Readout) -> NDArray[np.float64]:
-        reader = self._reader()
+    def _outputs(self, X: Any, readout: Readout) -> NDArray[np.float64]:
+        reader = self._make_reader()
         inputs = reader.inputs(X)
         for note in reader.notes:
             warnings.warn(note, stacklevel=4)
@@ -181,7 +182,7 @@ class BaseTabular(BaseModel, metaclass=ABCMeta):
 
     def _comparison(self, X: Any, y: Any, sample_weight: Any) -> list[Data]:
         self._check_fitted()
-        reader = self._reader()
+        reader = self._make_reader()
         comparison = reader.comparison((X, y, sample_weight), self.predict)
         for note in reader.notes:
             warnings.warn(note, stacklevel=4)
@@ -200,14 +201,14 @@ class TabularClassifier(ClassifierMixin, BaseTabular):
         The sorted labels.
     """
 
-    def _encoder(self) -> ClassEncoder:
+    def _make_encoder(self) -> ClassEncoder:
         return ClassEncoder(classes=getattr(self, "classes_", None), allows_multilabel=False)
 
     def predict_proba(self, X: Any) -> Any:
         """Return the probability of each of `classes_`, for each row."""
         self._check_fitted()
-        readout = self._encoder().readouts("softmax").probability
-        p = np.maximum(self._predict(X, readout), np.finfo(np.float32).smallest_normal)
+        readout = self._make_encoder().readouts("softmax").probability
+        p = np.maximum(self._outputs(X, readout), np.finfo(np.float32).smallest_normal)
         return p / p.sum(axis=1, keepdims=True)
 
     def predict_log_proba(self, X: Any) -> Any:
@@ -241,13 +242,13 @@ class TabularRegressor(RegressorMixin, BaseTabular):
         tags.target_tags.multi_output = True
         return tags
 
-    def _encoder(self) -> RegressionEncoder:
+    def _make_encoder(self) -> RegressionEncoder:
         return RegressionEncoder()
 
     def predict(self, X: Any) -> Any:
         """Return a number for each row, or a row of them if there are several targets."""
         self._check_fitted()
-        return RegressionEncoder.decode(self._predict(X, identity))
+        return RegressionEncoder.decode(self._outputs(X, identity))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the coefficient of determination, R², averaged over the targets."""

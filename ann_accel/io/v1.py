@@ -104,9 +104,7 @@ def upgrade_pickle(old: Content) -> Content:
         memory, bookmark, random_state = continuation
         resume = _resume_state(vars(memory), vars(bookmark), new)
         new["_resume"] = resume | {"random_state": random_state}
-    for name in new.keys() & {"_schema", "_features"}:  # These have upgraded themselves.
-        new[name] = new[name].__getstate__()
-    return new
+    return new | {"_format": {"version": 1, "records": {}}}  # A table's records upgrade themselves.
 
 
 UPGRADES = {"model": upgrade_model, "checkpoint": upgrade_checkpoint}

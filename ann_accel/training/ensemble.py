@@ -27,6 +27,7 @@ from ann_accel.training.config import TrainConfig
 from ann_accel.training.context import Context
 from ann_accel.training.fit import place, train, training_dtype
 from ann_accel.training.state import COPIES_IN_TRAINING, SURELY_FITS_BYTES, TrainState
+from ann_accel.training.usage import earlier_training_rows
 
 MEMBER_BYTES = 4096  # at the least, in the Python objects around each member's arrays
 ROW_ORDER_BYTES = 8  # for each row
@@ -90,6 +91,8 @@ def train_many(
         backend, _, deadline, _, group, copies = context
         own = Context(backend, first.callback, deadline, first.checkpoint, group, copies)
         return [train(network, first.dataset, first.config, first.state, own)]
+    for task in tasks:  # Settle this before the members start to add to the count.
+        earlier_training_rows(network, task.state)
     context = context._replace(copies=max(count, context.copies))
     if context.backend.may_move:
         context, placed = place(network, first.dataset, first.config, first.state, context)

@@ -89,7 +89,7 @@ def place(
     work = Workload(
         TRAINING, network, dataset.examples, training_dtype(dataset, config, state.parameters)
     )
-    earlier = earlier_training_rows(network, state.optimizer.samples)
+    earlier = earlier_training_rows(network, state)
     backend, dataset = choose_device(context.backend, work, dataset, step_rows, passes, earlier)
     return context._replace(backend=backend), dataset
 

@@ -65,7 +65,7 @@ class History:
     was_stopped: bool = False  # by a callback
     is_finished: bool = False  # whether a stopping rule or a callback has ended training
     # A resumed fit has to round as the first did. These decide whether it is compiled.
-    earlier_samples: int = 0
+    earlier_samples: int | None = None
     is_compiled: bool = False
     warning: str | None = None  # why the solver stopped, unless it converged
 

@@ -40,10 +40,7 @@ class Trainer:
         self._first_parameters = list(state.parameters.values()) if config.early_stopping else None
         history, group = state.history, context.group
         batch_size = min(config.batch_size, state.n_rows)
-        if not history.losses:
-            history.earlier_samples = earlier_training_rows(
-                problem.network, state.optimizer.samples
-            )
+        earlier = earlier_training_rows(problem.network, state)
         if not (history.losses and state.optimizer.weight_spread):  # A checkpoint has it already.
             self._measure_weights(batch_size)
 
@@ -52,7 +49,7 @@ class Trainer:
             epochs = epochs_to_come([], config.max_iter, config.patience, config.tol)
         rows = math.inf if history.is_compiled else sampler.n_rows * epochs * context.copies
         own_batch = math.ceil(batch_size * sampler.n_rows / state.n_rows)
-        work, earlier = problem.workload(TRAINING), history.earlier_samples
+        work = problem.workload(TRAINING)
         self._executor = Executor(context.backend, work, rows, earlier, own_batch, None, group)
         kind = Stepper if group.size == 1 else DataParallelStepper
         self._stepper = kind(problem, state, self._executor, batch_size)
@@ -64,6 +61,7 @@ class Trainer:
         self._validation_results: Arrays = ()
         self._queued: list[BlockResult] = []
         self._best: Arrays = ()
+        self._has_diverged = False
         self._loss_sum, self._rows_trained, self._rows_reached = 0.0, 0, 0
 
     @property
@@ -84,6 +82,8 @@ class Trainer:
         finally:
             if history.best_parameters:
                 state.parameters = self._named(history.best_parameters)
+            if self._has_diverged:  # Such moments would ruin any further training.
+                state.optimizer.moments = {}
             state.random = self._sampler.state()
             count_training_rows(self._problem.network, state.optimizer.samples - samples)
         parameters = list(state.parameters.values())
@@ -209,6 +209,7 @@ class Trainer:
                 if score > history.best_score:
                     history.best_score, self._best = score, self._library.keep(self._validated)
         if has_diverged:
+            self._has_diverged = True
             self._fetch_best()
         parameters = self._stepper.parameters
         return stopping.EpochResult(score, has_diverged, parameters, self._first_parameters)

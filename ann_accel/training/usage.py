@@ -12,6 +12,7 @@ from typing import Any
 
 from ann_accel.backends.compiled import CACHED_PROGRAMS
 from ann_accel.core.architecture import Architecture
+from ann_accel.training.state import TrainState
 
 _ANY_COMPILED = ("any compiled job",)
 _is_fitting = ContextVar("is_fitting", default=False)
@@ -54,13 +55,15 @@ def has_compiler_started() -> bool:
     return prediction_usage(_ANY_COMPILED).rows > 0
 
 
-def earlier_training_rows(network: Architecture, samples: int) -> int:
-    """Return how many of the `samples` that a model has been trained on count for its next call.
+def earlier_training_rows(network: Architecture, state: TrainState) -> int:
+    """Return how many of the samples that a model has been trained on count for this call.
 
     For a model that was made in this process, that is all of them, unless so many other jobs have
-    run since its last call that its count has been forgotten.
+    run since its last call that its count has been forgotten. The history keeps the first answer.
     """
-    return min(samples, _usage(network.shapes).rows)
+    if state.history.earlier_samples is None:
+        state.history.earlier_samples = min(state.optimizer.samples, _usage(network.shapes).rows)
+    return state.history.earlier_samples
 
 
 def count_training_rows(network: Architecture, rows: int) -> None:

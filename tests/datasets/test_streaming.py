@@ -17,7 +17,13 @@ import zarr
 from numpy.testing import assert_allclose, assert_array_equal
 
 from ann_accel import MLPClassifier, MLPRegressor, Perceptron, RNNClassifier
+from ann_accel.backends import select
 from ann_accel.data import memory
+from ann_accel.data.sources import ArraySource
+from ann_accel.datasets.columns import Columns
+from ann_accel.datasets.encoders import RegressionEncoder
+from ann_accel.datasets.reader import Reader
+from ann_accel.datasets.streaming import StreamingDataset
 from ann_accel.training.stepping import Stepper
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -298,3 +304,18 @@ def test_the_label_may_be_the_partition(tmp_path):
     pq.write_to_dataset(table(X, y=LABELS), tmp_path, partition_cols=["y"])
     data = ds.dataset(tmp_path, partitioning="hive")
     assert MLPClassifier(**TIGHT, learning_rate_init=0.02).fit(data, "y").score(data, "y") > 0.9
+
+
+def test_a_chunked_source_without_random_access_is_copied_and_streamed():
+    X = np.random.default_rng(0).normal(size=(20_000, 2))
+
+    class Sequential(ArraySource):
+        def chunks(self, budget, inputs=True):
+            return ArraySource(X, X[:, 0], None).chunks(budget, inputs)
+
+    source = Sequential(X, X[:, 0], None)
+    source.array, source.storage_chunk_rows = None, 4
+    reader = Reader(select("cpu"), Columns("the model", is_new=True))
+    dataset = StreamingDataset(source, 200_000, reader, RegressionEncoder(), hashed=False)
+    chunks = dataset.sampler(None, np.random.RandomState(0)).training_chunks()
+    assert np.array_equal(np.concatenate([examples.X.copy() for examples, _ in chunks]), X)

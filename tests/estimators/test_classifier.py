@@ -124,3 +124,9 @@ def test_the_score_is_scikit_learns(labels):
     assert type(model.score(X, labels)) is float
     with pytest.raises(ValueError, match="inconsistent"):
         model.score(X, labels[:1])
+
+
+def test_later_multilabel_targets_need_as_many_columns(classifier, toy):
+    model = classifier().partial_fit(toy.X, toy.X > 0, classes=[0, 1, 2])
+    with pytest.raises(ValueError, match="3 labels, but y's columns hold 2"):
+        model.partial_fit(toy.X, toy.X[:, :2] > 0)

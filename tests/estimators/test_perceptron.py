@@ -196,3 +196,12 @@ def test_only_real_mistakes_are_reported():
     )
     y = CUBE.sum(axis=1) >= 2
     assert all(Perceptron(random_state=seed).fit(CUBE, y).separated_ for seed in (29, 94))
+
+
+def test_a_first_partial_fit_ignores_what_is_left_of_an_earlier_model():
+    X, y = np.eye(3), [0, 1, 1]
+    model = Perceptron().partial_fit(X, [5, 6, 7], classes=[5, 6, 7])
+    del model.coef_
+    expected = Perceptron(shuffle=False).partial_fit(X, y, classes=[0, 1])
+    model.set_params(shuffle=False).partial_fit(X, y, classes=[0, 1])
+    assert_array_equal(model.decision_function(X), expected.decision_function(X))

@@ -1,5 +1,6 @@
 """A pickle names only public classes and holds versioned content, so internals are free to move."""
 
+import copy
 import pickle
 import pickletools
 import runpy
@@ -82,3 +83,15 @@ def test_a_pickle_of_a_newer_version_is_refused(name, monkeypatch):
         data = pickle.dumps(model)
     with pytest.raises(ValueError, match=f"pickle has format version {newer}.*Upgrade ann_accel"):
         pickle.loads(data)
+
+
+class WithOwnAttributes(ann_accel.MLPRegressor):
+    def fit(self, X, y):
+        self._features = self._schema = self._encoder = self._network = ["its own"]
+        return super().fit(X, y)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_a_subclasss_private_attributes_are_copied_as_they_are():
+    model = copy.deepcopy(WithOwnAttributes(max_iter=1).fit(np.eye(2), [0, 1]))
+    assert model._features == model._schema == ["its own"]

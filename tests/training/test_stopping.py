@@ -62,6 +62,16 @@ def test_divergence_under_early_stopping_warns_and_scores_nan(regressor, toy, we
 
 
 @runs_out
+@pytest.mark.parametrize("solver", ["adam", "sgd"])
+def test_training_recovers_from_a_divergence_once_the_rate_is_lowered(regressor, toy, solver):
+    model = regressor(solver=solver, learning_rate_init=1e6, early_stopping=True, warm_start=True)
+    with pytest.warns(ConvergenceWarning, match="diverged"):
+        model.set_params(max_iter=50).fit(toy.X, toy.y)
+    model.set_params(learning_rate_init=0.01, early_stopping=False).fit(toy.X, toy.y)
+    assert model.score(toy.X, toy.y) > 0.8
+
+
+@runs_out
 def test_one_lucky_epoch_costs_one_cut_of_the_adaptive_rate(regressor, toy, monkeypatch, capsys):
     losses = np.linspace(10, 5, 40)
     losses[2] = 0.1

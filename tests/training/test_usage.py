@@ -14,6 +14,7 @@ from ann_accel.backends.compiled import CACHED_PROGRAMS, Signature
 from ann_accel.core.activations import ACTIVATIONS, identity
 from ann_accel.core.sequential import multilayer
 from ann_accel.datasets.examples import Examples
+from ann_accel.training.executor import Executor
 from ann_accel.training.predictor import FittedNetwork, Predictor
 from ann_accel.training.state import zeros
 
@@ -169,3 +170,13 @@ def test_a_seed_gives_the_same_bits_whatever_ran_earlier(compile_after, loads, h
     for _ in range(5):
         assert_equal(outcome(), first)
     assert False in first[0]  # Otherwise there was nothing for earlier calls to change.
+
+
+def test_a_reopened_ensembles_members_all_count_the_same_earlier_rows(forget_usage, monkeypatch):
+    """Otherwise the timing of their threads would decide which of them are compiled."""
+    model = MLPRegressor(**SMALL, n_ensemble=3, n_threads=1).partial_fit(X, Y)
+    forget_usage()
+    seen, start = [], Executor.__init__
+    monkeypatch.setattr(Executor, "__init__", lambda *given: seen.append(given[4]) or start(*given))
+    model.partial_fit(X, Y)
+    assert seen == [0, 0, 0]
