@@ -1,14 +1,18 @@
 """Shared by the compiled backends: the signature of a job's code, and the check of its indices."""
 
+import gc
 import time
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import lru_cache
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ann_accel.backends.interface import Job, SequenceLayout, StepFunction, Steps
-from ann_accel.plan.graph import ROWS, STEPS
-from ann_accel.plan.schedule import Plan, schedule
+from ann_accel.plan.graph import ROWS, STEPS, Node, UnsupportedError, describe
+from ann_accel.plan.schedule import Plan, in_order, schedule
 from ann_accel.plan.trace import trace
 
 CACHED_PROGRAMS = 1024  # in memory; the least recently used program is dropped first
@@ -37,6 +41,37 @@ class DataFormat(NamedTuple):
         return cls(array.dtype, width, adjacent, height=STEPS if stepwise else ROWS)
 
 
+@lru_cache(CACHED_PROGRAMS)
+def _is_built_in(function: StepFunction) -> bool:
+    """Return whether every function and class that a step function holds is this package's."""
+    pending: list[Any] = [function]
+    seen = set()
+    while pending:
+        part = pending.pop()
+        if isinstance(part, type | FunctionType):
+            if str(part.__module__).partition(".")[0] not in ("ann_accel", "builtins"):
+                return False
+            part = part.__closure__ if isinstance(part, FunctionType) else None
+        if id(part) not in seen:
+            seen.add(id(part))
+            pending += gc.get_referents(part)
+    return True
+
+
+@dataclass(frozen=True)
+class _CustomFunction:
+    """A step function with a user's code in it. It equals any other that has the same graph.
+
+    Such code may read a global variable or an attribute, so each job traces it again.
+    """
+
+    graph: str
+    function: StepFunction = field(compare=False)
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.function(*arguments)
+
+
 class Signature(NamedTuple):
     """The properties of a job that code is compiled for. Row counts and scalars may vary."""
 
@@ -53,15 +88,28 @@ class Signature(NamedTuple):
         shapes = tuple([array.shape for array in job.state])
         stepwise = job.sequences.stepwise if job.sequences else [False] * len(job.data)
         sources = tuple(map(DataFormat.of, job.data, stepwise))
-        return cls(job.function, dtype, shapes, sources, job.n_scalars, job.stays_sparse)
+        signature = cls(job.function, dtype, shapes, sources, job.n_scalars, job.stays_sparse)
+        with suppress(TypeError):  # A user's object may be unhashable.
+            if _is_built_in(job.function):
+                return signature
+        return signature._replace(function=_CustomFunction(signature.graph(), job.function))
+
+    def trace(self, sharded: bool = False) -> tuple[list[Node], list[Node]]:
+        function, dtype, shapes, sources, n_scalars, sparse = self
+        data_shapes = [(source.height, source.width) for source in sources]
+        return trace(function, dtype, shapes, data_shapes, n_scalars, sharded, sparse)
+
+    def graph(self) -> str:
+        return repr(describe(in_order(self.trace()[1])))
 
 
 @lru_cache(CACHED_PROGRAMS)
 def plan_for(signature: Signature, sharded: bool = False) -> Plan:
     """Trace and schedule the function. If `sharded`, sums over a batch are taken in shards."""
-    function, dtype, shapes, sources, n_scalars, sparse = signature
-    data_shapes = [(source.height, source.width) for source in sources]
-    return schedule(*trace(function, dtype, shapes, data_shapes, n_scalars, sharded, sparse))
+    function = signature.function
+    if isinstance(function, _CustomFunction) and function.graph != signature.graph():
+        raise UnsupportedError("A function that changes from one call to the next")
+    return schedule(*signature.trace(sharded))
 
 
 def heights_of(job: Job) -> dict[int, int]:

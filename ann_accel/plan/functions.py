@@ -86,11 +86,11 @@ def var(
 
 
 def argmax(xp: Namespace, x: Tracer, axis: int | None = None, *, keepdims: bool = False) -> Tracer:
-    """Return the first largest column's number as a float, or zero for a row that has a NaN."""
+    """Return the first largest column's number as a float. As in NumPy, NaN is the largest."""
     if x.transposed:
         raise UnsupportedError("A transposed argument")
-    smaller = x < xp.max(x, axis, keepdims=True)
-    return xp.min(xp.where(smaller, x.shape[1], xp.arange(x.shape[1])), axis, keepdims=keepdims)
+    largest = (x == xp.max(x, axis, keepdims=True)) | xp.isnan(x)
+    return xp.min(xp.where(largest, xp.arange(x.shape[1]), x.shape[1]), axis, keepdims=keepdims)
 
 
 def smallest(xp: Namespace, x: Tracer, axis: Axis = None, *, keepdims: bool = False) -> Tracer:

@@ -1,5 +1,6 @@
 """A traced function, as a graph of operations on matrices."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Final, NamedTuple
 
@@ -99,3 +100,20 @@ class Node:
     def extent(self) -> Shape:
         """The shape that a loop covers to compute this value."""
         return self.args[0].shape if self.op in _REDUCTIONS else self.shape
+
+
+def describe(nodes: Iterable[Node]) -> list[object]:
+    """List the operations and constants that some values need, in the same way in any process.
+
+    A function is identified by this record of what it computes, and never by its name.
+    """
+    numbers: dict[Node, int] = {}
+    records: list[object] = []
+
+    def number(node: Node) -> int:
+        if node not in numbers:
+            records.append([*(vars(node) | {"args": [*map(number, node.args)]}).values()])
+            numbers[node] = len(numbers)
+        return numbers[node]
+
+    return [[*map(number, nodes)], records]

@@ -116,6 +116,9 @@ class TracingNamespace:
         if isinstance(value, np.ndarray | np.generic) and not value.ndim:
             value = value.item()
         if isinstance(value, Real):
+            limits = np.finfo(self.dtype)  # Compiled code would read a subnormal number as zero.
+            if float(limits.smallest_subnormal) / 2 < abs(float(value)) < float(limits.tiny):
+                raise UnsupportedError(f"The constant {value}, which is subnormal in {self.dtype},")
             constant = Tracer(self, self.record("constant", (), (1, 1), float(value)), 0)
             value = constant != 0.0 if isinstance(value, bool) else constant
         elif not isinstance(value, Tracer):
@@ -290,6 +293,8 @@ class TracingNamespace:
         return x.node
 
     def matmul(self, a: Tracer, b: Tracer) -> Tracer:
+        if all(isinstance(x, Tracer) and x.dtype == BOOL for x in (a, b)):
+            raise UnsupportedError("The matrix product (xp.matmul) of two masks")
         is_sparse = isinstance(a, Tracer) and a.node.op == "sparse"
         a, b = a if is_sparse else self.as_floats(a), self.as_floats(b)
         form = ("aT" if a.transposed else "a") + ("bT" if b.transposed else "b")

@@ -74,6 +74,7 @@ STANDARD = {
         lambda xp, x, w, v: xp.expand_dims(xp.squeeze(x[:, :1], axis=1), axis=1),
         lambda xp, x, w, v: xp.reshape(xp.sum(x, axis=(1,)), (x.shape[0], -1)),
         lambda xp, x, w, v: floats(xp, xp.argmin(x, axis=1)[:, None], x),
+        lambda xp, x, w, v: floats(xp, xp.argmax(xp.where(x > 0.0, x, xp.nan), axis=1)[:, None], x),
         lambda xp, x, w, v: floats(xp, xp.any(x > 1.0, axis=1, keepdims=True), x),
         lambda xp, x, w, v: floats(xp, xp.all(x < 1.0, axis=1)[:, None], x),
     ],
@@ -263,6 +264,8 @@ REFUSED = [
     (lambda xp, x, w, v: x - xp.min(x, axis=0), "xp.min"),
     (lambda xp, x, w, v: x + xp.sum(w, axis=0), "xp.sum"),
     (lambda xp, x, w, v: x @ (w @ w), "matmul"),
+    (lambda xp, x, w, v: (x > 0.0) @ (w > 0.0), "two masks"),
+    (lambda xp, x, w, v: xp.log(xp.maximum(x, 1e-310)), "subnormal in float64"),
     (lambda xp, x, w, v: x @ x.T, "matmul"),
     (lambda xp, x, w, v: x @ (w + w.T), "transpose"),
     # These run in NumPy when the batch happens to have three rows, and not row by row.

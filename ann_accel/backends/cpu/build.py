@@ -5,7 +5,7 @@ A cache key describes everything that the IR is generated from, so a hit needs n
 
 import hashlib
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -15,7 +15,6 @@ from ann_accel.backends.cpu import disk_cache
 from ann_accel.backends.cpu.emit import Module
 from ann_accel.backends.cpu.target import LLVM_VERSION, LOCK, MachineCode, Target
 from ann_accel.backends.cpu.thread_tuner import allowed_threads
-from ann_accel.plan.graph import Node
 from ann_accel.threads import ThreadPool
 
 MOST_THREADS = 4  # With more, the largest function alone decides how long compiling takes.
@@ -32,23 +31,6 @@ _SOURCES = (
 )
 
 _routines: dict[tuple[Target, str], list[bytes]] = {}  # object code, by the routine's name
-
-
-def describe(nodes: Iterable[Node]) -> list[object]:
-    """List the operations and constants that some values need, in the same way in any process.
-
-    A function is identified by this record of what it computes, and never by its name.
-    """
-    numbers: dict[Node, int] = {}
-    records: list[object] = []
-
-    def number(node: Node) -> int:
-        if node not in numbers:
-            records.append([*(vars(node) | {"args": [*map(number, node.args)]}).values()])
-            numbers[node] = len(numbers)
-        return numbers[node]
-
-    return [[*map(number, nodes)], records]
 
 
 def build(

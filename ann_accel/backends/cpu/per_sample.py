@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ann_accel.backends.compiled import CACHED_PROGRAMS
 from ann_accel.backends.cpu import elementary
-from ann_accel.backends.cpu.build import build, describe
+from ann_accel.backends.cpu.build import build
 from ann_accel.backends.cpu.emit import Function, Module
 from ann_accel.backends.cpu.layout import LINE_BYTES
 from ann_accel.backends.cpu.loops import SUM, across_lanes
@@ -19,7 +19,7 @@ from ann_accel.backends.cpu.transfers import converted
 from ann_accel.backends.cpu.values import BYTE, DOUBLE, INT, POINTER, Pointer, Type, Value, type_of
 from ann_accel.backends.per_sample import Arguments, NativeRunner, Signature
 from ann_accel.plan import per_sample
-from ann_accel.plan.graph import Node
+from ann_accel.plan.graph import Node, describe
 
 ROWS_AHEAD = 8  # how far ahead to prefetch, since a row takes less time than a cache miss
 PREFETCHED_BYTES = 1024

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ann_accel.backends.compiled import CACHED_PROGRAMS, Signature, plan_for
 from ann_accel.backends.cpu import copies, sparse, transfers, worker_pool
-from ann_accel.backends.cpu.build import build, describe
+from ann_accel.backends.cpu.build import build
 from ann_accel.backends.cpu.emit import Function, Module
 from ann_accel.backends.cpu.frame import Frame, Tile, assign_slots
 from ann_accel.backends.cpu.layout import Layout
@@ -15,6 +15,7 @@ from ann_accel.backends.cpu.loops import Loop
 from ann_accel.backends.cpu.products import emit_product
 from ann_accel.backends.cpu.target import LOCK, MachineCode, Target
 from ann_accel.backends.cpu.values import INT, INT32, POINTER, Index
+from ann_accel.plan.graph import describe
 from ann_accel.plan.schedule import Group, Kernel, phases
 
 _X86_FLUSH_BITS, _AARCH64_FLUSH_BIT = 0x8040, 1 << 24

@@ -3,6 +3,7 @@
 import ctypes
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -16,15 +17,13 @@ LLVM_VERSION = llvm.llvm_version_info, llvmlite.__version__
 # One program is built at a time, and a child process must not inherit a half-built one.
 LOCK = held_across_fork(threading.RLock())
 # llvmlite takes its own lock in every call: also when any thread frees old code, and for Numba.
-held_across_fork(llvm.ffi.lib._lock._lock)
+with suppress(AttributeError):  # The lock is private, so a later version may rename it.
+    held_across_fork(llvm.ffi.lib._lock._lock)
+# The versions whose private functions `_emit_object` is known to call correctly.
+_KNOWN_VERSIONS = tuple(f"0.{minor}." for minor in range(45, 51))
 
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
-
-
-@cache
-def _listed(features: str) -> frozenset[str]:
-    return frozenset(features.split(","))
 
 
 class Target(NamedTuple):
@@ -51,7 +50,7 @@ class Target(NamedTuple):
         return self._has("avx512bf16")
 
     def _has(self, feature: str) -> bool:
-        return f"+{feature}" in _listed(self.features)
+        return f"+{feature}," in f"{self.features},"
 
     def machine(self) -> Any:
         return llvm.Target.from_triple(self.triple).create_target_machine(
@@ -84,9 +83,10 @@ def _emit_object(module: Any, machine: Any) -> bytes:
     That lock protects LLVM contexts that threads share. Here each call has its own context and
     machine, which LLVM allows to be used in parallel. This step is most of the time to compile.
     """
-    lib = llvm.ffi.lib
-    if not (unlocked := getattr(lib.LLVMPY_TargetMachineEmitToMemory, "_cfn", None)):
+    if not llvmlite.__version__.startswith(_KNOWN_VERSIONS):
         return machine.emit_object(module)
+    lib = llvm.ffi.lib
+    unlocked = lib.LLVMPY_TargetMachineEmitToMemory._cfn
     with llvm.ffi.OutputString() as error:
         if not (buffer := unlocked(machine, module, True, error)):
             raise RuntimeError(str(error))

@@ -191,6 +191,18 @@ def test_the_code_does_not_depend_on_how_many_threads_compile_it(compiles, monke
     assert threading.active_count() == before
 
 
+def test_a_later_llvmlite_needs_only_its_public_interface():
+    script = """
+import llvmlite.binding as llvm, llvmlite, types
+llvmlite.__version__, llvm.ffi = "0.99.0", types.SimpleNamespace()
+from ann_accel import MLPRegressor
+MLPRegressor(max_iter=1, jit=True).fit([[0.0], [1.0]], [0.0, 1.0])
+"""
+    environment = os.environ | {"ANN_ACCEL_CACHE_DIR": "off"}
+    command = [sys.executable, "-W", "ignore", "-c", script]
+    assert subprocess.run(command, env=environment, check=False).returncode == 0
+
+
 @pytest.mark.parametrize("collects", [False, True])
 def test_importing_the_compiler_leaves_the_garbage_collector_as_it_was(collects):
     (gc.enable if collects else gc.disable)()
