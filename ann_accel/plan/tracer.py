@@ -163,7 +163,6 @@ class Tracer:
         taken = range(taken, taken + 1) if isinstance(taken, int) else taken
         if not taken or taken.step != 1:
             raise UnsupportedError("Indexing with a slice that is empty or has a step")
-        along = self.matrix_axis(axis)
-        node = self.xp.window(self.xp.as_floats(self), along, taken.start, len(taken))
+        node = self.xp.window(self, self.matrix_axis(axis), taken.start, len(taken))
         part = self.xp.astype(Tracer(self.xp, node, self.ndim, self.transposed), self.dtype)
         return self._view(part.node, self.ndim, self.transposed)

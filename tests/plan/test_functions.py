@@ -48,6 +48,13 @@ def in_place(xp, x, w, v):
     return y
 
 
+def iterated(value):
+    """Each result is used twice, so a compiler that forgets results would take 2 ** 40 steps."""
+    for _ in range(40):
+        value = 0.5 * (value + 2.0 / value)
+    return value
+
+
 STANDARD = {
     "slices": [
         lambda xp, x, w, v: x[:, x.shape[1] // 2 :],
@@ -118,6 +125,13 @@ NUMPY_ONLY = [
 @pytest.mark.parametrize("group", [*STANDARD, "NumPy's own"])
 def test_compiled_functions_match_eager_ones(backend, group, width, dtype):
     compare(backend, *case(STANDARD.get(group, NUMPY_ONLY), width, dtype))
+
+
+def test_long_formulas_that_read_no_array(backend):
+    def formula(xp, x, w, v):
+        return x * iterated(x.shape[0]) + iterated(xp.arange(3) + 1.0)
+
+    compare(backend, *case([formula], 3))
 
 
 @pytest.mark.parametrize("group", STANDARD)

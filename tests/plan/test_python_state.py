@@ -1,4 +1,4 @@
-"""Custom functions that read Python's state give the same model whether they are compiled or not."""
+"""Custom functions that read Python variables give the same model, compiled or not."""
 
 from dataclasses import dataclass
 from itertools import count

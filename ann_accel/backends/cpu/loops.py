@@ -54,22 +54,22 @@ class Loop:
         self._views = {}
         self._invariants: dict[Node, Value] = {}
         buffers = frame.layout.buffers
+        scalars: dict[Node, Value] = {}
         for node in (*self._nodes, *self._inputs()):
             if node.free and node.shape == (1, 1):
-                self._invariants[node] = self._spread(self._scalar(node))
+                self._invariants[node] = self._spread(self._scalar(node, scalars))
             elif node in buffers:
                 follows_tile = node.shape[0] != 1 and node.op != "tile_sums"
                 self._views[node] = frame.view(buffers[node], tile.first_row if follows_tile else 0)
 
-    def _inputs(self) -> Iterator[Node]:
-        pending = [arg for node in self._nodes for arg in node.args if arg not in self._nodes]
-        while pending:
-            node = pending.pop()
-            yield node
+    def _inputs(self) -> list[Node]:
+        inputs = [arg for node in self._nodes for arg in node.args if arg not in self._nodes]
+        for node in inputs:
             if node.free and node.shape != (1, 1):
-                pending += node.args
+                inputs += [arg for arg in dict.fromkeys(node.args) if arg not in inputs]
+        return inputs
 
-    def _scalar(self, node: Node) -> Value:
+    def _scalar(self, node: Node, known: dict[Node, Value]) -> Value:
         """Compute a function of the step's scalars in double precision, as Python would."""
         if node.op == "scalar":
             row = self._frame.array("scalars", DOUBLE) + self._frame.step * self._n_scalars
@@ -80,7 +80,10 @@ class Loop:
         if not node.args:
             number = 0 if node.detail is None else node.detail
             return self._emit.value(number, INT32 if node.op in COUNTERS else DOUBLE)
-        return elementary.OPERATIONS[node.op](*map(self._scalar, node.args))
+        if node not in known:
+            args = [self._scalar(arg, known) for arg in node.args]
+            known[node] = elementary.OPERATIONS[node.op](*args)
+        return known[node]
 
     def _spread(self, scalar: Value) -> Value:
         if scalar.number is not None:
