@@ -48,6 +48,13 @@ def in_place(xp, x, w, v):
     return y
 
 
+def iterated(value):
+    """Each result is used twice, so a compiler that forgets results would take 2 ** 40 steps."""
+    for _ in range(40):
+        value = 0.5 * (value + 2.0 / value)
+    return value
+
+
 STANDARD = {
     "slices": [
         lambda xp, x, w, v: x[:, x.shape[1] // 2 :],
@@ -74,6 +81,7 @@ STANDARD = {
         lambda xp, x, w, v: xp.expand_dims(xp.squeeze(x[:, :1], axis=1), axis=1),
         lambda xp, x, w, v: xp.reshape(xp.sum(x, axis=(1,)), (x.shape[0], -1)),
         lambda xp, x, w, v: floats(xp, xp.argmin(x, axis=1)[:, None], x),
+        lambda xp, x, w, v: floats(xp, xp.argmax(xp.where(x > 0.0, x, xp.nan), axis=1)[:, None], x),
         lambda xp, x, w, v: floats(xp, xp.any(x > 1.0, axis=1, keepdims=True), x),
         lambda xp, x, w, v: floats(xp, xp.all(x < 1.0, axis=1)[:, None], x),
     ],
@@ -117,6 +125,13 @@ NUMPY_ONLY = [
 @pytest.mark.parametrize("group", [*STANDARD, "NumPy's own"])
 def test_compiled_functions_match_eager_ones(backend, group, width, dtype):
     compare(backend, *case(STANDARD.get(group, NUMPY_ONLY), width, dtype))
+
+
+def test_long_formulas_that_read_no_array(backend):
+    def formula(xp, x, w, v):
+        return x * iterated(x.shape[0]) + iterated(xp.arange(3) + 1.0)
+
+    compare(backend, *case([formula], 3))
 
 
 @pytest.mark.parametrize("group", STANDARD)
@@ -263,6 +278,8 @@ REFUSED = [
     (lambda xp, x, w, v: x - xp.min(x, axis=0), "xp.min"),
     (lambda xp, x, w, v: x + xp.sum(w, axis=0), "xp.sum"),
     (lambda xp, x, w, v: x @ (w @ w), "matmul"),
+    (lambda xp, x, w, v: (x > 0.0) @ (w > 0.0), "two masks"),
+    (lambda xp, x, w, v: xp.log(xp.maximum(x, 1e-310)), "subnormal in float64"),
     (lambda xp, x, w, v: x @ x.T, "matmul"),
     (lambda xp, x, w, v: x @ (w + w.T), "transpose"),
     # These run in NumPy when the batch happens to have three rows, and not row by row.
