@@ -30,7 +30,7 @@ class BackendUnavailableError(RuntimeError):
     """The backend that was asked for cannot run on this machine."""
 
 
-_why_no_cuda = cache(device.obstacle)
+_why_no_cuda = cache(device.why_unavailable)
 
 
 def available_backends() -> tuple[str, ...]:

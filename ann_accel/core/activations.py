@@ -15,6 +15,10 @@ class Activation(NamedTuple):
     gain: float = 6.0  # initial weights lie within sqrt(gain / (fan_in + fan_out)) of zero
     kinked: bool = False  # whether the slope jumps or bends at z = 0
 
+    def __hash__(self) -> int:
+        """A user's function may be an object that cannot be hashed."""
+        return id(self.function)
+
 
 class Output(NamedTuple):
     """An output function, p = function(xp, z), and dcost/dz = backward(xp, p, dcost/dp)."""

@@ -38,7 +38,7 @@ def cupy_with(device_count, **more):
 )
 def test_without_a_gpu_cuda_says_what_is_missing(monkeypatch, cupy, message):
     monkeypatch.setitem(sys.modules, "cupy", cupy)
-    monkeypatch.setattr(backends, "_why_no_cuda", device.obstacle)
+    monkeypatch.setattr(backends, "_why_no_cuda", device.why_unavailable)
     assert backends.available_backends() == ("cpu",)
     assert backends.select("auto").name == "cpu"
     for attempt in (
@@ -63,7 +63,7 @@ def test_an_old_or_absent_gpu_is_refused(card, gpu, monkeypatch):
         compute_capability = "70"
 
     monkeypatch.setattr(gpu.cuda, "Device", OldDevice)
-    monkeypatch.setattr(backends, "_why_no_cuda", device.obstacle)
+    monkeypatch.setattr(backends, "_why_no_cuda", device.why_unavailable)
     with pytest.raises(BackendUnavailableError, match=r"capability 7\.0"):
         backends.select("cuda")
 

@@ -1,12 +1,13 @@
 """Layers with named parameters, and the one that CONTRIBUTING.md adds."""
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal
 
-from ann_accel.core.activations import ACTIVATIONS
+from ann_accel.core.activations import ACTIVATIONS, Activation
 from ann_accel.core.objective import Batch, LossScalars, Objective
 from ann_accel.core.recurrent import recurrent
 from ann_accel.core.sequential import multilayer
@@ -73,3 +74,16 @@ def test_networks_compare_by_value():
     built = multilayer.__wrapped__((3, 4, 2), RELU)
     assert {built} == {multilayer((3, 4, 2), RELU)}
     assert built != multilayer((3, 4, 2), ACTIVATIONS["tanh"])
+
+
+def test_an_activation_may_be_an_object_that_cannot_be_hashed():
+    @dataclass
+    class Scaled:
+        factor: float
+
+        def __call__(self, xp, z):
+            return self.factor * z
+
+    network = multilayer((1, 1, 1), Activation(Scaled(3.0), lambda xp, z, a: 3.0))
+    parameters = [np.ones(shape) for shape in network.shapes]
+    assert network.forward(np, parameters, np.ones((1, 1))).logits == 7

@@ -148,7 +148,7 @@ def test_ctrl_c_ends_a_search(regressor, toy):
 
 def test_a_cuda_model_loads_without_a_gpu_and_says_how_to_use_it(toy, monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
-    monkeypatch.setattr(backends, "_why_no_cuda", device.obstacle)
+    monkeypatch.setattr(backends, "_why_no_cuda", device.why_unavailable)
     model = MLPClassifier((4,), max_iter=5, random_state=0).fit(toy.X, toy.labels)
     expected = model.predict_proba(toy.X)
     loaded = pickle.loads(pickle.dumps(model.set_params(backend="cuda")))

@@ -16,7 +16,7 @@ _INSTALL = (
 )
 
 
-def obstacle(number: int | None = None) -> str | None:
+def why_unavailable(number: int | None = None) -> str | None:
     """Return why a GPU is unavailable and how to fix that, or None if it works.
 
     Without a number, check CuPy's current GPU.
