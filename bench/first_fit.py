@@ -5,6 +5,7 @@ ann_accel with an empty disk cache, ann_accel with the cache that this filled, a
 """
 
 import argparse
+import compileall
 import os
 import pickle
 import subprocess
@@ -140,6 +141,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     os.environ["ANN_ACCEL_CACHE_DIR"] = "off"  # for the fits that make the models to be loaded
+    compileall.compile_dir(Path(ann_accel.__file__).parent, quiet=1)  # as installing would
     for table in options.tables:
         print(f"\n| {table} | scikit-learn | empty cache | full cache |\n|---|---|---|---|")
         for name, pair, data, call in TABLES[table]():

@@ -15,7 +15,7 @@ from ann_accel.datasets.examples import Examples
 TELLING_EPOCHS = 10  # Fewer say little about how a fit will go on.
 
 # Seconds, for four-byte numbers, fitted to timings of random networks on two current cores. Only
-# their ratios matter.
+# their ratios matter. Compiling is taken to find the disk cache empty.
 EAGER_MULTIPLY_ADD, COMPILED_MULTIPLY_ADD = 10e-12, 4.2e-12
 SPARSE_FACTOR = 11  # by which either takes longer for a sparse entry
 UNCACHED_BYTES, UNCACHED_INPUT = 32 << 20, 1e-10  # Eager execution reads such data twice.
@@ -53,8 +53,8 @@ PREDICTING = Costs(
 )
 PREDICTING_LATER = PREDICTING._replace(compiling=0.02)  # once the compiler has been loaded
 TRAINING = Costs(
-    compiling=0.11,
-    compiling_matrix=0.02,
+    compiling=0.07,
+    compiling_matrix=0.015,
     least_saving=5e-4,
     loading_weight=1e-9,
     products=3,

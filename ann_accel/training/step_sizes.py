@@ -25,6 +25,7 @@ UPDATE_MULTIPLY_ADDS = 16  # in the forward pass, that take as long as updating 
 STEPS_IN_A_BLOCK = 2  # of the largest size
 EAGER_CHUNK_BYTES = 192 << 10  # in one temporary array; larger ones miss the cache
 EAGER_CHUNK_ROWS = 16_384
+LARGE_WEIGHTS, LARGE_STEP_ROWS = 1 << 15, 1024  # BLAS repacks the weights for each chunk.
 
 
 class StepSizes(NamedTuple):
@@ -48,7 +49,8 @@ def step_sizes(
     most = limits.rows
     if not (backend.is_gpu or is_compiled or batch_size) and examples.bounds is None:
         cached = EAGER_CHUNK_BYTES // (max(work.widths) * work.itemsize)
-        fewest = limits.rows if stays_sparse else FEWEST_STEP_ROWS  # Slicing a CSR matrix is slow.
+        fewest = LARGE_STEP_ROWS if work.weights > LARGE_WEIGHTS else FEWEST_STEP_ROWS
+        fewest = limits.rows if stays_sparse else fewest  # Slicing a CSR matrix is slow.
         most = min(max(cached, fewest), EAGER_CHUNK_ROWS)
     units = sum(work.widths) + (0 if stays_sparse else examples.X.shape[1])
     rows = max(min(timely, limits.activations // units), FEWEST_STEP_ROWS)
