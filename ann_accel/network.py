@@ -215,11 +215,11 @@ class Network:
         return backends.select(self.backend, self.jit, self.n_threads, None, True)
 
     def _check_names(self) -> None:
-        for name, table in (("activation", ACTIVATIONS), ("loss", LOSSES)):
-            if getattr(self, name) not in table:
-                raise ValueError(
-                    f"{name} must be one of {list(table)}, not {getattr(self, name)!r}."
-                )
+        if self.activation in ACTIVATIONS and self.loss in LOSSES:
+            return
+        name = "loss" if self.activation in ACTIVATIONS else "activation"
+        table = LOSSES if name == "loss" else ACTIVATIONS
+        raise ValueError(f"{name} must be one of {list(table)}, not {getattr(self, name)!r}.")
 
     def _network(self, sizes: list[int]) -> Sequential:
         self._check_names()
@@ -251,7 +251,7 @@ class Network:
 
 def _inputs(X: Any, network: Architecture, backend: backends.Backend) -> Examples:
     inputs = Reader(backend, _InputUnits("Network", count=network.sizes[0])).inputs(X)
-    return Examples(for_precision(inputs.X, _FLOAT64))
+    return inputs if inputs.X.dtype is _FLOAT64 else Examples(for_precision(inputs.X, _FLOAT64))
 
 
 def _targets(Y: Any, shape: tuple[int, int], output: str) -> NDArray[Any]:

@@ -114,7 +114,7 @@ def check_finite(
 
     `given` is the original input, with any column names. `bounds` are the offsets of sequences.
     """
-    numbers = matrix.data if scipy.sparse.issparse(matrix) else matrix
+    numbers = matrix.data if hasattr(matrix, "indptr") else matrix
     if numbers.dtype.kind != "f" or is_surely_finite(numbers, allow_nan):
         return
     for first, chunk in chunks(numbers):
@@ -160,7 +160,8 @@ def chunks(array: Any) -> Iterator[tuple[int, NDArray[Any]]]:
 
 def column_names(table: Any) -> list[Any]:
     is_arrow = hasattr(type(table), "column_names")
-    return list(getattr(table, "column_names" if is_arrow else "columns", ()))
+    names = getattr(table, "column_names" if is_arrow else "columns", ())
+    return names.tolist() if hasattr(names, "tolist") else list(names)  # The first is far quicker.
 
 
 def is_missing(values: NDArray[Any]) -> NDArray[np.bool_]:

@@ -129,15 +129,14 @@ class PreprocessorFit:
                 "Training cannot carry on with another value of standardize. To start again, call "
                 "fit with warm_start=False."
             )
-        is_needed = config.missing != "error" or config.standardize
+        encoder, is_needed = rows.dataset.encoder, config.missing != "error" or config.standardize
         if is_needed if self._is_first else earlier.input_mean is not None:
-            self._fit_inputs()
-        encoder = rows.dataset.encoder
-        if isinstance(encoder, ClassEncoder):
-            if config.class_weight is not None:
-                self._fit_class_weights(encoder)
-        elif config.standardize:
-            self._fit_targets(stay_positive=encoder.loss.output == "exp")
+            with np.errstate(over="ignore", invalid="ignore"):
+                self._fit_inputs()
+                if config.standardize and not isinstance(encoder, ClassEncoder):
+                    self._fit_targets(stay_positive=encoder.loss.output == "exp")
+        if config.class_weight is not None and isinstance(encoder, ClassEncoder):
+            self._fit_class_weights(encoder)
 
     def _set(self, **fields: Any) -> None:
         self.preprocessor = self.preprocessor._replace(**fields)
@@ -157,7 +156,6 @@ class PreprocessorFit:
         self.has_rescaled |= has_leapt and later.is_stream
         return later
 
-    @np.errstate(over="ignore", invalid="ignore")
     def _fit_inputs(self) -> None:
         if not (running := self._running(of_inputs=True)):
             return
@@ -189,7 +187,6 @@ class PreprocessorFit:
             fill = old.fill_values + (fill - old.fill_values) * share
         return np.where(running.follows & ~np.isnan(fill), fill, old.fill_values)
 
-    @np.errstate(over="ignore", invalid="ignore")
     def _fit_targets(self, stay_positive: bool) -> None:
         if not (running := self._running(of_inputs=False)):
             return
