@@ -69,6 +69,10 @@ class Architecture:
     ) -> ForwardPass:
         raise NotImplementedError
 
+    def logits(self, xp: Namespace, parameters: Arrays, X: Array) -> Array:
+        """Return the result of a forward pass outside training."""
+        return self.forward(xp, parameters, X).logits
+
     def gradient(self, xp: Namespace, forward: ForwardPass, delta: Array) -> list[Array]:
         """Return the gradient without the L2 term, given the cost's derivative by the logits."""
         raise NotImplementedError

@@ -75,7 +75,9 @@ class Dense(Layer):
 
     @staticmethod
     def apply(p: NamedArrays, x: Array) -> Array:
-        return x @ p["weights"] + p["bias"]
+        z = x @ p["weights"]
+        z += p["bias"]  # In place, this saves eager execution an array.
+        return z
 
     def forward(
         self, xp: Namespace, p: NamedArrays, x: Array, masks: DropoutMasks | None

@@ -30,6 +30,12 @@ class Sequential(Architecture):
                 hidden.append(X)
         return ForwardPass(X, hidden, caches, named)
 
+    def logits(self, xp: Namespace, parameters: Arrays, X: Array) -> Array:
+        """Keeping no cache lets eager execution reuse each layer's memory."""
+        for layer, p in zip(self.layers, self._by_module(parameters), strict=True):
+            X = layer.forward(xp, p, X, None)[0]
+        return X
+
     def errors(self, xp: Namespace, forward: ForwardPass, delta: Array) -> list[Array]:
         """Return the cost's derivative by each layer's outputs, given that by the logits."""
         named, errors = forward.parameters, [delta]

@@ -80,7 +80,7 @@ class Predict:
     readout: Readout
 
     def __call__(self, xp: Namespace, state: Arrays, data: Arrays, scalars: Scalars) -> Result:
-        return state, self.readout(xp, self.network.forward(xp, state, data[0]).logits)
+        return state, self.readout(xp, self.network.logits(xp, state, data[0]))
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class Evaluate:
 
     def __call__(self, xp: Namespace, state: Arrays, data: Arrays, scalars: Scalars) -> Result:
         *parameters, total = state
-        logits = self.objective.network.forward(xp, parameters, data[0]).logits
+        logits = self.objective.network.logits(xp, parameters, data[0])
         value, _ = self.objective.data_term(xp, logits, Batch(*data), LossScalars(*scalars))
         return [*parameters, total + value], self.readout(xp, logits)
 

@@ -36,7 +36,7 @@ def importances(
     sums, above = Dense.apply(first, inputs), Sequential(objective.network.layers[1:])
 
     def cost(z: Floats) -> float:
-        logits = above.forward(np, [*others.values()], z).logits
+        logits = above.logits(np, [*others.values()], z)
         return float(objective.data_term(np, logits, batch, LossScalars(1 / len(rows)))[0])
 
     without = [cost(sums - inputs[:, own] @ first["weights"][own]) for own in encoding.slopes != 0]

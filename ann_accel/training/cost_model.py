@@ -16,8 +16,8 @@ TELLING_EPOCHS = 10  # Fewer say little about how a fit will go on.
 
 # Seconds, for four-byte numbers, fitted to timings of random networks on two current cores. Only
 # their ratios matter. Compiling is taken to find the disk cache empty.
-EAGER_MULTIPLY_ADD, COMPILED_MULTIPLY_ADD = 10e-12, 4.2e-12
-SPARSE_FACTOR = 11  # by which either takes longer for a sparse entry
+EAGER_MULTIPLY_ADD, COMPILED_MULTIPLY_ADD = 7e-12, 4.2e-12
+EAGER_SPARSE, COMPILED_SPARSE = 110e-12, 46e-12  # for a multiply-add with a sparse entry
 UNCACHED_BYTES, UNCACHED_INPUT = 32 << 20, 1e-10  # Eager execution reads such data twice.
 CPU_WEIGHT = 0.3e-9  # to update one
 # These are guesses for a modest GPU, and none has been measured.
@@ -41,7 +41,7 @@ class Costs(NamedTuple):
 
 
 PREDICTING = Costs(
-    compiling=0.08,
+    compiling=0.11,
     compiling_matrix=0.003,
     least_saving=1e-3,
     loading_weight=0.3e-9,
@@ -59,9 +59,9 @@ TRAINING = Costs(
     loading_weight=1e-9,
     products=3,
     per_step=30e-6,
-    per_weight=2.2e-9,
+    per_weight=1.5e-9,
     per_row=40e-9,
-    per_unit=2e-9,
+    per_unit=2.6e-9,
 )
 
 
@@ -91,9 +91,8 @@ class Workload:
         """Return the rows that repay loading compiled code for a call, and compiling it."""
         costs, examples, layers = self.costs, self.examples, len(self.widths)
         scale = self.itemsize / 4
-        eager = self.dense + SPARSE_FACTOR * self.scattered
-        compiled = eager if examples.stays_sparse else self.weights
-        per_row = costs.products * (eager * EAGER_MULTIPLY_ADD - compiled * COMPILED_MULTIPLY_ADD)
+        eager = self.dense * EAGER_MULTIPLY_ADD + self.scattered * EAGER_SPARSE
+        per_row = costs.products * (eager - self._forward() * COMPILED_MULTIPLY_ADD)
         per_row += sum(self.widths) * costs.per_unit
         if examples.check and examples.X.nbytes > UNCACHED_BYTES:
             per_row += examples.X.shape[1] * UNCACHED_INPUT
@@ -122,9 +121,12 @@ class Workload:
 
     def _multiply_adds(self) -> float:
         """Count those of one row in compiled code, where one of eight-byte numbers counts twice."""
-        sparse = self.dense + SPARSE_FACTOR * self.scattered
-        forward = (sparse if self.examples.stays_sparse else self.weights) * self.itemsize / 4
-        return self.costs.products * forward * self.length
+        return self.costs.products * self._forward() * self.itemsize / 4 * self.length
+
+    def _forward(self) -> float:
+        """Count the dense multiply-adds that take as long as a row's compiled forward pass."""
+        sparse = self.dense + self.scattered * COMPILED_SPARSE / COMPILED_MULTIPLY_ADD
+        return sparse if self.examples.stays_sparse else self.weights
 
 
 def epochs_to_come(
@@ -139,7 +141,7 @@ def epochs_to_come(
     likely = 2 * patience
     if done >= TELLING_EPOCHS:
         gain = max(losses[-4] - losses[-1], 0.0) / 3
-        growth = 2.0
+        growth = 1.5
         if tol is not None:
             growth = math.sqrt(gain / tol) if tol else math.inf
         likely = patience + done * max(growth - 1, 0.0)

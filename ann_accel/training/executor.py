@@ -220,7 +220,9 @@ def run_forward(
         dataset = ArrayDataset(examples)
         dataset.n_rows = n_rows
         backend, _ = choose_device(backend, work, dataset, n_rows, 1, 0)
-    with Executor(backend, work, n_rows, used.rows, step_range=(1, n_rows)) as executor:
+    # The estimates are rough, so a process's first call has to promise twice what compiling costs.
+    expected = n_rows / 2 if costs is PREDICTING and not used.rows else n_rows
+    with Executor(backend, work, expected, used.rows, step_range=(1, n_rows)) as executor:
         # Compiled code checks each row while it is in the cache, and so reads X only once.
         is_checked_inside = bool(check) and executor.is_compiled and not backend.is_gpu
         if check and not is_checked_inside:

@@ -25,7 +25,7 @@ UPDATE_MULTIPLY_ADDS = 16  # in the forward pass, that take as long as updating 
 STEPS_IN_A_BLOCK = 2  # of the largest size
 EAGER_CHUNK_BYTES = 192 << 10  # in one temporary array; larger ones miss the cache
 EAGER_CHUNK_ROWS = 16_384
-LARGE_WEIGHTS, LARGE_STEP_ROWS = 1 << 15, 1024  # BLAS repacks the weights for each chunk.
+LARGE_WEIGHTS, LARGE_STEP_ROWS = 1 << 15, 512  # BLAS repacks the weights for each chunk.
 
 
 class StepSizes(NamedTuple):
