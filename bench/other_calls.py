@@ -49,5 +49,6 @@ if __name__ == "__main__":
     print("| call | against scikit-learn |\n|---|---|")
     for name, case in CASES.items():
         calls = {"ann_accel": case(ann_accel), "scikit-learn": case(sklearn.neural_network)}
-        calls["ann_accel"]()
+        for _ in range(2):  # A prediction may be compiled only when it is repeated.
+            calls["ann_accel"]()
         print(f"| {name} | {speedup(alternate(calls, 3)[0], 'scikit-learn'):.1f}x |", flush=True)

@@ -19,6 +19,7 @@ from sweep_cases import KINDS
 from timing import alternate
 
 SHARES = {"multilayer": 1, "perceptron": 1 / 4, "recurrent": 1 / 8, "tabular": 1 / 16}  # of cases
+WARM_UP_SECONDS = 0.5
 SHORTEST_SECONDS = 0.02  # Shorter calls are repeated.
 LIBRARIES = ["ann_accel", "catboost", "jax", "onnxruntime", "pandas", "torch._dynamo"]
 OURS, REFERENCE = "ann_accel", "scikit-learn"
@@ -71,7 +72,9 @@ def warm(calls, rounds):
 
     counts = {}
     for who, call in calls.items():
-        seconds = timed(call)
+        seconds = spent = timed(call)
+        while spent < WARM_UP_SECONDS:  # Repeated calls are compiled once they have repaid it.
+            spent += timed(call)
         counts[who] = math.ceil(SHORTEST_SECONDS / (seconds if seconds > 0.2 else timed(call)))
     loops = {who: lambda who=who: repeated(calls[who], counts[who]) for who in calls}
     return {who: times / counts[who] for who, times in alternate(loops, rounds)[0].items()}
