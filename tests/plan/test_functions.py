@@ -38,6 +38,11 @@ def case(formulas, width, dtype="d"):
     )
 
 
+def with_one_nan(xp, x):
+    """Libraries differ in which of several NaNs they take for the largest."""
+    return xp.where(x == xp.min(x, axis=1, keepdims=True), xp.nan, x)
+
+
 def floats(xp, mask, like):
     return xp.astype(mask, like.dtype)
 
@@ -81,7 +86,7 @@ STANDARD = {
         lambda xp, x, w, v: xp.expand_dims(xp.squeeze(x[:, :1], axis=1), axis=1),
         lambda xp, x, w, v: xp.reshape(xp.sum(x, axis=(1,)), (x.shape[0], -1)),
         lambda xp, x, w, v: floats(xp, xp.argmin(x, axis=1)[:, None], x),
-        lambda xp, x, w, v: floats(xp, xp.argmax(xp.where(x > 0.0, x, xp.nan), axis=1)[:, None], x),
+        lambda xp, x, w, v: floats(xp, xp.argmax(with_one_nan(xp, x), axis=1)[:, None], x),
         lambda xp, x, w, v: floats(xp, xp.any(x > 1.0, axis=1, keepdims=True), x),
         lambda xp, x, w, v: floats(xp, xp.all(x < 1.0, axis=1)[:, None], x),
     ],
