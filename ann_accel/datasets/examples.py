@@ -1,7 +1,6 @@
 """Rows of inputs, with their targets and weights."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +14,6 @@ from ann_accel.data.statistics import incomplete_rows
 from ann_accel.data.targets import as_target_array, as_weights
 from ann_accel.datasets.split import Rows
 
-CACHED_BYTES = 1 << 20  # A second pass over so few costs little.
 # Up to so many columns for each entry, a dense product with the zeros is the faster.
 SPREAD_IN_TRAINING, SPREAD_IN_PREDICTION = 16, 3
 
@@ -48,15 +46,6 @@ class Examples(NamedTuple):
         spread = SPREAD_IN_PREDICTION if self.y is None else SPREAD_IN_TRAINING
         wide = scipy.sparse.issparse(X) and X.shape[1] > spread * (X.nnz / X.shape[0] + 4)
         return wide and not self.transform
-
-    def checked_by(self, check: Callable[[], None]) -> "Examples":
-        """Check X now, unless it is so large that the executor should, as it reads each row."""
-        X = self.X
-        is_plain = isinstance(X, np.ndarray) and X.dtype.kind == "f" and self.bounds is None
-        if is_plain and X.nbytes > CACHED_BYTES:
-            return self._replace(check=cache(check))
-        check()
-        return self
 
     def row_weights(self) -> NDArray[Any] | None:
         """Return how much each row counts in a mean over targets, or None if each counts one."""

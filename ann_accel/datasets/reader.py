@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,10 @@ from ann_accel.data.resident import is_cupy, to_host
 from ann_accel.data.sources import Source, values_and_header
 from ann_accel.datasets.chunking import map_chunks, open_source
 from ann_accel.datasets.columns import Columns, Data
-from ann_accel.datasets.examples import CACHED_BYTES, Examples
+from ann_accel.datasets.examples import Examples
 from ann_accel.datasets.split import Rows
+
+CACHED_BYTES = 1 << 20  # A second pass over so few costs little.
 
 _USE_IMPUTER = "Fill it in, for example with sklearn.impute.SimpleImputer, or leave the row out."
 _USE_MISSING = (
@@ -64,13 +66,15 @@ class Reader:
         X, header = values_and_header(X)
         inputs, named = self._numbers(X, name)
         named = named if header is None else header
+        is_floats = isinstance(inputs.X, np.ndarray) and inputs.X.dtype.kind == "f"
+        is_small = is_floats and inputs.X.nbytes <= CACHED_BYTES
         # Usual data passes this first look, and then needs none of the words for an error.
-        is_small = type(inputs.X) is np.ndarray and inputs.X.nbytes <= CACHED_BYTES
-        if not (is_small and inputs.X.dtype.kind == "f" and is_surely_finite(inputs.X)):
+        if not (is_small and is_surely_finite(inputs.X)):
             details = {"given": named, "remedy": self._nan_remedy(), "bounds": inputs.bounds}
             check = partial(check_finite, inputs.X, name, allow_nan=self.allows_nan, **details)
-            if may_defer_check and not (self.allows_nan or self.backend.precision):
-                inputs = inputs.checked_by(check)
+            is_large = is_floats and not is_small and inputs.bounds is None
+            if may_defer_check and is_large and not (self.allows_nan or self.backend.precision):
+                inputs = inputs._replace(check=cache(check))
             else:
                 check()
         self.columns.check(named, inputs.X.shape[1])

@@ -52,7 +52,7 @@ class Checkpoint:
 
     def resume(self, state: TrainState, dataset: Dataset, is_new: bool) -> None:
         """Bring the state to where this fit had got to, if it has been saved."""
-        start = [] if is_new else [*state.parameters.values(), *state.optimizer.flat_moments()]
+        start = [] if is_new else state.arrays()
         if saved := self._read(dataset, start):
             state.parameters = dict(zip(state.parameters, saved["parameters"], strict=True))
             state.optimizer = OptimizerState(**saved["optimizer"])

@@ -88,8 +88,7 @@ def train_many(
     """
     count, first = len(tasks), tasks[0]
     if count == 1:
-        backend, _, deadline, _, group, copies = context
-        own = Context(backend, first.callback, deadline, first.checkpoint, group, copies)
+        own = context._replace(callback=first.callback, checkpoint=first.checkpoint)
         return [train(network, first.dataset, first.config, first.state, own)]
     for task in tasks:  # Settle this before the members start to add to the count.
         earlier_training_rows(network, task.state)
@@ -126,9 +125,8 @@ def train_many(
         else:
             with ThreadPool(at_once, "ann_accel-member") as pool:
                 try:
-                    for future in as_completed(
-                        [pool.submit(train_member, n) for n in range(count)]
-                    ):
+                    futures = [pool.submit(train_member, number) for number in range(count)]
+                    for future in as_completed(futures):
                         future.result()
                 except BaseException:
                     pool.shutdown(wait=False, cancel_futures=True)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -36,9 +37,6 @@ class OptimizerState:
     score_to_beat: float = -math.inf  # the best validation score, or negated loss
     stale_epochs: int = 0  # since one beat it
     weight_spread: tuple[float, ...] = ()  # a `WeightSpread` of the sample weights so far
-
-    def flat_moments(self) -> HostArrays:
-        return [array for arrays in self.moments.values() for array in arrays]
 
     def for_next_call(self, samples: int, continues_schedule: bool) -> "OptimizerState":
         """Return a copy. Unless it `continues_schedule`, the schedule and patience start again."""
@@ -81,6 +79,10 @@ class TrainState:
     history: History = field(default_factory=History)
     n_rows: int = 0  # that the last call trained on, over all ranks
     warnings: list[Warning] = field(default_factory=list)  # to give once the result is kept
+
+    def arrays(self) -> HostArrays:
+        """Return the parameters and then each moment's arrays, as a training step takes them."""
+        return [*self.parameters.values(), *chain.from_iterable(self.optimizer.moments.values())]
 
 
 class ResumeState(NamedTuple):

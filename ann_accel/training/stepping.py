@@ -82,14 +82,11 @@ class Stepper:
         sums = zeros(problem.network, problem.dtype) if self._accumulates else []
         n_scalars = len((*LossScalars._fields, *UpdateScalars._fields, 0, *self._hyperparameters))
         function = kind(problem.objective, self._optimizer, *flags)
-        self.executor.load(function, self._first_arrays() + sums, examples, n_scalars)
-
-    def _first_arrays(self) -> HostArrays:
-        return [*self._state.parameters.values(), *self._state.optimizer.flat_moments()]
+        self.executor.load(function, self._state.arrays() + sums, examples, n_scalars)
 
     def fetch(self, last: bool = False) -> tuple[HostArrays, dict[str, HostArrays]]:
         """Return the parameters and the moments, on the host."""
-        arrays = self.executor.read(slice(self._n_kept), last) or self._first_arrays()
+        arrays = self.executor.read(slice(self._n_kept), last) or self._state.arrays()
         n, names = len(self._state.parameters), self._optimizer.moments
         return arrays[:n], {name: arrays[i * n : (i + 1) * n] for i, name in enumerate(names, 1)}
 

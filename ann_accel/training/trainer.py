@@ -86,9 +86,8 @@ class Trainer:
                 state.optimizer.moments = {}
             state.random = self._sampler.state()
             count_training_rows(self._problem.network, state.optimizer.samples - samples)
-        parameters = list(state.parameters.values())
-        if not all_finite(parameters + state.optimizer.flat_moments()):
-            if not all_finite(parameters):
+        if not all_finite(state.arrays()):
+            if not all_finite(parameters := list(state.parameters.values())):
                 raise ValueError(stopping.diverged_in_epoch(state, config, parameters))
             state.optimizer.moments = {}
         if limit == "max_time":

@@ -9,13 +9,13 @@ import scipy.sparse
 
 from ann_accel import EpochCallback, MLPClassifier, MLPRegressor, Perceptron
 from ann_accel.core.steps import CheckFinite
-from ann_accel.datasets import examples
+from ann_accel.datasets import reader
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 X = np.random.default_rng(0).normal(size=(700, 19))
 y = X[:, :3].argmax(axis=1)
 # This is so large that it is checked during the prediction.
-LARGE = np.tile(X, (examples.CACHED_BYTES // X.nbytes + 1, 1))
+LARGE = np.tile(X, (reader.CACHED_BYTES // X.nbytes + 1, 1))
 MODELS = {
     "relu": lambda: MLPClassifier(max_iter=2),
     "saturating": lambda: MLPRegressor(activation="tanh", max_iter=2, standardize=True),

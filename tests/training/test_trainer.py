@@ -81,7 +81,7 @@ def test_training_a_state_further_equals_one_longer_call(execution, optimizer, k
 
 def test_the_arrays_that_a_state_started_with_are_not_modified(execution):
     state = trained(within := context(**execution))
-    before = [*state.parameters.values(), *state.optimizer.flat_moments()]
+    before = state.arrays()
     copy = flat(before)
     assert trained(within, next_call(state)) is state
     assert_equal(flat(before), copy)
